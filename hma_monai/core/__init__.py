@@ -1,0 +1,1 @@
+"""What every stage needs: settings, errors, safe files, run folders, ranks and the stored bundle format."""

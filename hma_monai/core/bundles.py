@@ -1,0 +1,46 @@
+"""The bundles that ship with the package, and running them from Python."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .errors import InputError, did_you_mean, input_error_behind
+
+BUNDLES = (Path(__file__).parents[1] / "bundles").resolve()
+
+
+def config_path(bundle: str | Path, config: str) -> Path:
+    """The file of a config such as "train", in a shipped bundle (by name) or a stored one (by `Path`)."""
+    folder = bundle if isinstance(bundle, Path) else BUNDLES / bundle
+    if not folder.is_dir():
+        raise InputError(f"There is no bundle '{bundle}'.{did_you_mean(str(bundle), shipped_bundles())}")
+    path = folder / "configs" / f"{config}.json"
+    if not path.is_file():
+        known = [file.stem for file in path.parent.glob("*.json")]
+        raise InputError(f"The bundle '{bundle}' has no config '{config}'.{did_you_mean(config, known)}")
+    return path
+
+
+def shipped_bundles() -> list[str]:
+    return sorted(folder.parent.name for folder in BUNDLES.glob("*/configs"))
+
+
+def run_bundle(bundle: str | Path, configs: str | Sequence[str], /, **overrides: Any) -> Any:
+    """Do what ``python -m monai.bundle run`` does, in this process, and return the run's result.
+
+    Example:
+        >>> run_bundle("hma_dino_pretraining", ["train", "smoke"], dataset_dir="nih", output_dir="runs/smoke")
+    """
+    from monai.bundle import ConfigWorkflow
+
+    files = [str(config_path(bundle, config)) for config in ([configs] if isinstance(configs, str) else configs)]
+    workflow = ConfigWorkflow(files, logging_file=None, workflow_type=None, **overrides)
+    try:
+        workflow.initialize()
+        results = workflow.run()
+    except RuntimeError as error:
+        if cause := input_error_behind(error):
+            raise cause from None
+        raise
+    workflow.finalize()
+    return results[-1]

@@ -1,0 +1,83 @@
+"""An output folder belongs to one run: the same command may use it again, and no other may."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from .. import __version__
+from .distributed import on_main_rank
+from .errors import InputError
+from .files import explaining_write_errors, read_json, write_json
+from .settings import RunSettings
+
+RECORD = "run.json"
+
+
+@contextmanager
+def claiming_output(
+    settings: RunSettings, kind: str, inputs: Mapping[str, Any], writes: Sequence[str]
+) -> Iterator[None]:
+    """Hold `settings.output_dir` for this run, and record the run in it. Every rank must call this.
+
+    Args:
+        kind: what the run does, such as "pretraining".
+        inputs: fingerprints of the data and weights, which can change under an unchanged path.
+        writes: the files and folders that hold the run's results. While none exists there is nothing to lose,
+            so a command that failed early can be corrected and run again.
+    """
+    record = {
+        "kind": kind,
+        "settings": settings.model_dump(mode="json", exclude=set(settings.incidental)),
+        "inputs": json.loads(json.dumps(inputs)),
+        "writes": list(writes),
+        "hma_monai_version": __version__,
+    }
+    with ExitStack() as held:
+        on_main_rank(lambda: _claim(settings, record, held))
+        yield
+
+
+def _claim(settings: RunSettings, record: dict[str, Any], held: ExitStack) -> None:
+    folder = settings.output_dir
+    try:
+        with explaining_write_errors(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(folder / ".lock", blocking=False))
+    except Timeout:
+        raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another output_dir.") from None
+    if not (folder / RECORD).exists():
+        if found := _existing(folder, record["writes"]):
+            raise InputError(
+                f"{folder} already holds {found[0]}, which this run would overwrite. Choose another output_dir."
+            )
+    else:
+        earlier = read_json(folder / RECORD)
+        changes = _changes(earlier, record, type(settings))
+        if changes and _existing(folder, record["writes"] + earlier["writes"]):
+            raise InputError(
+                f"{folder} holds the results of a different run:\n" + "".join(f"  {line}\n" for line in changes)
+                + "Choose another output_dir, or repeat that run's command to continue it."
+            )  # fmt: skip
+    for leftover in folder.glob(".partial-*"):  # from a kill during a save
+        leftover.unlink()
+    write_json(folder / RECORD, record)
+
+
+def _existing(folder: Path, names: Sequence[str]) -> list[str]:
+    return [name for name in names if (folder / name).exists()]
+
+
+def _changes(earlier: Mapping[str, Any], now: Mapping[str, Any], kind: type[RunSettings]) -> list[str]:
+    if earlier["kind"] != now["kind"]:
+        return [f"it is a {earlier['kind']} run, and this is a {now['kind']} run"]
+    # A key that a later release added had its default in the earlier run.
+    defaults = json.loads(json.dumps({key: field.default for key, field in kind.model_fields.items()}, default=str))
+    before = defaults | earlier["settings"] | earlier["inputs"]
+    after = now["settings"] | now["inputs"]
+    return [
+        f"{key}: {before.get(key)!r} then, {value!r} now" for key, value in after.items() if before.get(key) != value
+    ]

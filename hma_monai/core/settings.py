@@ -1,0 +1,152 @@
+"""Validated settings, and how a bundle's top-level keys become them."""
+
+import inspect
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
+
+from .errors import InputError, did_you_mean, show_input_errors_plainly
+
+if TYPE_CHECKING:
+    from monai.bundle import ConfigWorkflow
+
+# Top-level ids that MONAI, the model zoo or MONAI Label look up: wiring, not settings.
+_WIRING = frozenset({
+    "_meta_", "bundle_root", "dataset", "evaluator", "finalize", "handlers", "imports", "inferer", "initialize",
+    "network_def", "postprocessing", "preprocessing", "run", "settings", "train", "training", "validate",
+})  # fmt: skip
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",")]
+    return [value] if isinstance(value, int | float | Path) else value
+
+
+def _as_path(value: Any) -> Any:
+    return str(value) if type(value) is int else value  # the command line turns a folder called 2027 into a number
+
+
+def _default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hma-monai"
+
+
+T = TypeVar("T")
+Many = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
+"""A list, which the command line may also give as one value or as ``a,b``."""
+UserPath = Annotated[Path, BeforeValidator(_as_path), AfterValidator(lambda path: path.expanduser().resolve())]
+"""A path, made absolute."""
+Share = Annotated[float, Field(ge=0, le=1)]
+S = TypeVar("S", bound="Settings")
+
+
+class Settings(BaseModel):
+    """Immutable, validated values. Each field is a bundle key, and its docstring is that key's reference entry.
+
+    A bundle's settings class inherits from the settings of each part that it uses, so all keys are flat.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, protected_namespaces=()
+    )
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate a user's values, with every problem in one `InputError`. Null stands for the default."""
+        given = {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise InputError("\n".join(cls._describe(problem) for problem in error.errors())) from None
+
+    def part(self, kind: type[S]) -> S:
+        """These settings narrowed to one of their base classes."""
+        return kind.model_validate({name: getattr(self, name) for name in kind.model_fields})
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_bare_flag(cls, value: Any, info: ValidationInfo) -> Any:
+        """``--epochs`` without a value arrives as True, which would pass for 1."""
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
+            raise ValueError("it needs a value, not true or false")
+        return value
+
+    @classmethod
+    def _describe(cls, problem: Mapping[str, Any]) -> str:
+        reason = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            return reason
+        key = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            return f"Unknown key '{key}'.{did_you_mean(key, cls.model_fields)}"
+        if problem["type"] == "missing":
+            return f"'{key}' is required: add --{key} to the command."
+        return f"'{key}' cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
+
+
+class RunSettings(Settings):
+    """The keys that every bundle config has."""
+
+    incidental: ClassVar[frozenset[str]] = frozenset({"output_dir", "cache_dir", "device"})
+    """Keys that do not decide the result, and so may differ when a command is run again."""
+
+    dataset_dir: UserPath
+    """A data set folder, or a plain folder of images where no labels are needed."""
+    output_dir: UserPath
+    """Where results go. Nothing is written anywhere else but the cache."""
+    cache_dir: UserPath = Field(default_factory=_default_cache_dir)
+    """The pixel and feature cache; by default `hma-monai` in the user's cache folder."""
+    seed: int = Field(0, ge=0)
+    """Decides every random choice."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """`cpu`, `cuda` or `cuda:N`; `auto` takes this rank's GPU if there is one."""
+
+
+def bundle_settings(kind: type[S]) -> S:
+    """The top-level keys of the running bundle config, validated as `kind`.
+
+    MONAI accepts any override silently and shows a component only the keys that are wired to it. To refuse a
+    mistyped key we must see them all, so this finds the workflow that is calling it. A key that another item
+    refers to (``@key``) is the user's own variable, and is left alone.
+    """
+    show_input_errors_plainly()
+    workflow = _calling_workflow()
+    parser = workflow.parser
+    config = parser.get()
+    referred_to = set(re.findall(r"@(\w+)", json.dumps(config, default=str)))
+    keys = [key for key in config if key in kind.model_fields or key not in _WIRING | referred_to]
+    values = {key: _plain(parser.get_parsed_content(key)) for key in keys}
+    if "bundle_root" in kind.model_fields and values.get("bundle_root") in (None, "."):
+        values["bundle_root"] = workflow.config_root_path.parent
+    return kind.parse(values)
+
+
+def _plain(value: Any) -> Any:
+    """JSON's null, typed on the command line, arrives as text."""
+    return None if isinstance(value, str) and value == "null" else value
+
+
+def _calling_workflow() -> "ConfigWorkflow":
+    from monai.bundle import ConfigWorkflow
+
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(caller := frame.f_locals.get("self"), ConfigWorkflow):
+            return caller
+        frame = frame.f_back
+    raise InputError("Run this config with `python -m monai.bundle run`, `monai.bundle.run` or a `ConfigWorkflow`.")

@@ -1,0 +1,101 @@
+"""The stored bundle format: what a training run leaves in its `output_dir`, and how it is read back."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import __version__
+from .bundles import BUNDLES
+from .errors import InputError
+from .files import read_json, replacing, save_tensors, write_json, write_text
+
+FORMAT_VERSION = 1
+METADATA = "configs/metadata.json"
+INFERENCE = "configs/inference.json"
+WEIGHTS = "models/model.pt"
+CARD = "docs/README.md"
+_COPIED = ("LICENSE", "configs/logging.conf")
+BUNDLE_FILES = (METADATA, INFERENCE, WEIGHTS, CARD, *_COPIED)
+"""Every file of a stored bundle. None may hold a path, a file name or anything about a single patient."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredBundle:
+    kind: str
+    """"backbone", "classifier" or "zero_shot"."""
+    spec: dict[str, Any]
+    """All that is needed, beside the weights, to rebuild the network and its preprocessing."""
+    weights: dict[str, torch.Tensor]
+
+
+def write_bundle(
+    folder: Path,
+    stored: StoredBundle,
+    *,
+    template: str,
+    inference: Mapping[str, Any],
+    metadata: Mapping[str, Any],
+    card: str,
+) -> None:
+    """Make `folder` a complete MONAI bundle.
+
+    Args:
+        template: the shipped bundle whose licence, metadata and inference config are the starting point.
+        inference: top-level items to replace in the inference config, so that `network_def` and `preprocessing`
+            stand on their own: MONAI's export commands and MONAI Label build them without our settings.
+        metadata: top-level items to replace in the metadata, such as `network_data_format`.
+        card: the model card, in Markdown.
+    """
+    source = BUNDLES / template
+    for name in _COPIED:
+        with replacing(folder / name) as partial:
+            shutil.copyfile(source / name, partial)
+    write_text(folder / CARD, card)
+    write_json(folder / INFERENCE, read_json(source / INFERENCE) | dict(inference))
+    save_tensors(folder / WEIGHTS, {name: tensor.detach().cpu().clone() for name, tensor in stored.weights.items()})
+    ours = {"format_version": FORMAT_VERSION, "written_by": __version__, "kind": stored.kind, "spec": stored.spec}
+    versions = {
+        f"{name}_version": version(package).partition("+")[0]
+        for name, package in (("monai", "monai"), ("pytorch", "torch"), ("numpy", "numpy"))
+    }
+    # The metadata goes last: it is what marks the folder as a bundle.
+    write_json(folder / METADATA, read_json(source / METADATA) | versions | dict(metadata) | {"hma_monai": ours})
+
+
+def read_description(folder: Path) -> dict[str, Any]:
+    """Our entry in a stored bundle's metadata: `format_version`, `written_by`, `kind` and `spec`."""
+    if not folder.is_dir():
+        raise InputError(f"There is no folder {folder}.")
+    description = read_json(folder / METADATA).get("hma_monai") if (folder / METADATA).is_file() else None
+    if description is None:
+        raise InputError(f"{folder} holds no trained model. Give the output_dir of a finished training run.")
+    check_format(folder, description["format_version"], FORMAT_VERSION)
+    return description
+
+
+def read_bundle(folder: Path, kind: str) -> StoredBundle:
+    description = read_description(folder)
+    if description["kind"] != kind:
+        raise InputError(f"{folder} holds a {description['kind']} model, but a {kind} model is needed here.")
+    return StoredBundle(kind=kind, spec=description["spec"], weights=load_tensors(folder / WEIGHTS))
+
+
+def check_format(path: Path, found: int, newest: int) -> None:
+    if found > newest:
+        raise InputError(f"{path} has format {found}, but this release reads up to {newest}. Upgrade hma-monai.")
+
+
+def load_tensors(path: Path) -> Any:
+    """`torch.load` that runs no code from the file."""
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged archive or pickle can fail in almost any way
+        reason = str(error).partition("\n")[0][:160] or type(error).__name__
+        raise InputError(
+            f"Cannot read {path}: it is missing, damaged, or holds more than tensors ({reason})."
+        ) from error

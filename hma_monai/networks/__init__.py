@@ -1,0 +1,1 @@
+"""The Vision Transformer, its attention variants and heads, and loading its weights."""

@@ -1,0 +1,42 @@
+"""Running a network over many cached images."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..core.distributed import gather, my_share, rank
+from ..core.prefetch import prefetched
+
+
+class Images(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: np.ndarray, /) -> Tensor:
+        """uint8 (rows, channels, height, width)."""
+
+
+@torch.no_grad()
+def map_images(
+    function: Callable[[Tensor], Tensor], images: Images, device: torch.device, progress: str | None = None
+) -> Tensor:
+    """`function` of each image in [0, 1], concatenated on the CPU. The ranks share the work and all get the result.
+
+    This stays in fp32 on a GPU too, so that a model gives the same probabilities wherever it is run.
+    """
+    rows = np.arange(len(images))[my_share(len(images))]
+    size = 256 if device.type == "cuda" else 8  # on a CPU, activations that fit its cache are the fastest
+    batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+    result = torch.empty(0)
+    with tqdm(total=len(rows), desc=progress, unit="image", delay=1, disable=not progress or rank() > 0) as bar:
+        for index, pixels in enumerate(prefetched(images.__getitem__, batches)):
+            output = function(pixels.to(device) / 255)
+            if index == 0:
+                result = torch.empty(len(rows), *output.shape[1:], dtype=output.dtype)
+            result[index * size : (index + 1) * size] = output
+            bar.update(len(pixels))
+    parts = [part for part in gather(result) if len(part)]
+    return torch.cat(parts) if len(parts) > 1 else parts[0] if parts else result

@@ -1,0 +1,152 @@
+"""The Vision Transformer, with timm's parameter names. It takes grey or colour images in [0, 1]."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .architecture import Architecture
+from .attention import VARIANTS
+from .noise import NO_NOISE, Noise, can_skip
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+FEATURE_BLOCKS = 4
+
+
+class PatchEmbedding(nn.Module):
+    """ImageNet normalisation, the repeat of a grey channel and the patch convolution, as one matrix product."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, patch_size: int, width: int) -> None:
+        super().__init__()
+        self.patch_size = patch_size
+        self.proj = nn.Conv2d(3, width, patch_size, stride=patch_size)
+        self.register_buffer("mean", torch.tensor(IMAGENET_MEAN).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(IMAGENET_STD).view(3, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """(batch, 1 or 3, height, width) to (batch, rows, columns, width). Pixels beyond a whole patch are left out."""
+        assert self.proj.bias is not None
+        weight = self.proj.weight / self.std
+        bias = self.proj.bias - (weight * self.mean).sum((1, 2, 3))
+        if images.shape[1] == 1:
+            weight = weight.sum(1)
+        size = self.patch_size
+        rows, columns = images.shape[2] // size, images.shape[3] // size
+        patches = images[:, :, : rows * size, : columns * size].unflatten(3, (-1, size)).unflatten(2, (-1, size))
+        return F.linear(patches.permute(0, 2, 4, 1, 3, 5).flatten(3), weight.flatten(1), bias)
+
+
+class Block(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        width = architecture.width
+        self.norm1 = nn.LayerNorm(width, eps=1e-6)
+        self.attn = VARIANTS[architecture.attention](architecture)
+        self.norm2 = nn.LayerNorm(width, eps=1e-6)
+        self.mlp = nn.Sequential(
+            OrderedDict(fc1=nn.Linear(width, 4 * width), act=nn.GELU(), fc2=nn.Linear(4 * width, width))
+        )
+
+    def forward(
+        self,
+        x: Tensor,
+        head_scale: Tensor | None = None,
+        branch_scale: Tensor | None = None,
+        rng: np.random.Generator | None = None,
+        cls_only: bool = False,
+    ) -> Tensor:
+        def attention(x: Tensor) -> Tensor:
+            return self.attn.perturb(self.attn(self.norm1(x), head_scale, rng, cls_only), rng)
+
+        def mlp(x: Tensor) -> Tensor:
+            return self.attn.perturb(self.mlp(self.norm2(x)), rng)
+
+        first, second = (None, None) if branch_scale is None else branch_scale
+        x = _add_branch(x[:, :1] if cls_only else x, attention, x, first)
+        return _add_branch(x, mlp, x, second)
+
+
+def _add_branch(stream: Tensor, branch: Callable[[Tensor], Tensor], x: Tensor, scale: Tensor | None) -> Tensor:
+    """stream + scale · branch(x), with one `scale` per sample."""
+    if scale is None:
+        return stream + branch(x)
+    if not can_skip(x) or scale.all():
+        return torch.addcmul(stream, branch(x), scale[:, None, None])
+    kept = scale.nonzero()[:, 0]
+    return stream.index_add(0, kept, branch(x.index_select(0, kept)) * scale[kept, None, None])
+
+
+class VisionTransformer(nn.Module):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.grid = architecture.image_size // architecture.patch_size
+        self.feature_width = min(FEATURE_BLOCKS, architecture.depth) * architecture.width
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, architecture.width))
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, 1 + self.grid**2, architecture.width))
+        self.patch_embed = PatchEmbedding(architecture.patch_size, architecture.width)
+        self.blocks = nn.ModuleList(Block(architecture) for _ in range(architecture.depth))
+        self.norm = nn.LayerNorm(architecture.width, eps=1e-6)
+        self.apply(initialise_linear)
+
+    def forward(self, images: Tensor, noise: Noise = NO_NOISE) -> Tensor:
+        """(batch, width): the last block's CLS token, normalised."""
+        *_, last = self._cls_tokens(images, noise)
+        return self.norm(last)
+
+    def features(self, images: Tensor, noise: Noise = NO_NOISE) -> Tensor:
+        """(batch, feature_width): the CLS tokens of the last four blocks, each normalised. Probes read these."""
+        tokens = list(self._cls_tokens(images, noise))[-FEATURE_BLOCKS:]
+        return self.norm(torch.stack(tokens, 1)).flatten(1)
+
+    def attention_maps(self, images: Tensor) -> Tensor:
+        """(batch, heads, rows, columns): the last block's CLS attention to each patch."""
+        x = self._tokens(images)
+        *earlier, last = self.blocks
+        for block in earlier:
+            x = block(x)
+        assert isinstance(last, Block)
+        rows = images.shape[2] // self.architecture.patch_size
+        return last.attn.cls_weights(last.norm1(x))[:, :, 1:].unflatten(2, (rows, -1))
+
+    def _tokens(self, images: Tensor) -> Tensor:
+        patches = self.patch_embed(images)
+        tokens = torch.cat([self.cls_token.expand(patches.shape[0], -1, -1), patches.flatten(1, 2)], 1)
+        return tokens + resize_positions(self.pos_embed, self.grid, patches.shape[1], patches.shape[2])
+
+    def _cls_tokens(self, images: Tensor, noise: Noise) -> Iterator[Tensor]:
+        rng = None if noise.seed is None else np.random.default_rng(noise.seed)
+        x = self._tokens(images)
+        for index, block in enumerate(self.blocks):
+            heads = None if noise.head_scale is None else noise.head_scale[index].to(x.device)
+            branches = None if noise.branch_scale is None else noise.branch_scale[index]
+            x = block(x, heads, branches, rng, cls_only=index == len(self.blocks) - 1)
+            yield x[:, 0].clone()  # a view would keep the whole block's output alive
+
+
+def resize_positions(positions: Tensor, grid: int, rows: int, columns: int) -> Tensor:
+    """Position embeddings (1, 1 + grid², width), resized bicubically to (1, 1 + rows · columns, width)."""
+    if rows == grid and columns == grid:
+        return positions
+    image = positions[:, 1:].unflatten(1, (grid, grid)).permute(0, 3, 1, 2)
+    resized = F.interpolate(image, (rows, columns), mode="bicubic", antialias=True)
+    return torch.cat([positions[:, :1], resized.flatten(2).mT], 1)
+
+
+def initialise_linear(module: nn.Module) -> None:
+    if isinstance(module, nn.Linear):
+        nn.init.normal_(module.weight, std=0.02)
+        nn.init.zeros_(module.bias)
+
+
+def build_backbone(**architecture: Any) -> VisionTransformer:
+    """An untrained ViT from the keys of `Architecture`: a stored bundle's `network_def`."""
+    return VisionTransformer(Architecture.parse(architecture))
