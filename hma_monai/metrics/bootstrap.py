@@ -1,0 +1,111 @@
+"""95% intervals from resampling patients, since one patient's images are not independent evidence."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .cases import Cases
+from .predictions import Predictions
+from .scores import METRICS, Metric
+from .settings import MetricSettings
+
+TAIL = 0.025
+_COUNTS_AT_ONCE = 2**22  # images × resamples: this bounds the memory, whatever the size of the test set
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """A score and its resamples. Estimates from the same patients and seed can be averaged and subtracted."""
+
+    value: float
+    """NaN if undefined."""
+    draws: np.ndarray
+    """(2, resamples): the interval runs from a low percentile of row 0 to a high one of row 1.
+
+    The rows are equal unless the metric has `limits`. A resample in which it is undefined holds NaN.
+    """
+
+    @property
+    def defined(self) -> bool:
+        return not np.isnan(self.value)
+
+    def interval(self) -> tuple[float, float]:
+        low, high = np.sort(self.draws[:, ~np.isnan(self.draws[0])])
+        if not self.defined or not len(low):
+            return np.nan, np.nan
+        # The k-th of n draws estimates the k/(n + 1) quantile; rounding outwards keeps the coverage.
+        outside = max(int(TAIL * (len(low) + 1)) - 1, 0)
+        return float(low[outside]), float(high[-1 - outside])
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        """The paired difference."""
+        return Estimate(self.value - other.value, self.draws - other.draws[::-1])
+
+
+def mean_of(estimates: Sequence[Estimate]) -> Estimate:
+    """The mean of those that are defined, resample by resample.
+
+    Where a resample misses all of a rare label's positives, that label keeps its measured value. Leaving it out
+    would make this a mean of other labels.
+    """
+    defined = [estimate for estimate in estimates if estimate.defined]
+    if len(defined) < 2:
+        return (defined or estimates)[0]
+    values = np.array([estimate.value for estimate in defined])
+    draws = np.stack([estimate.draws for estimate in defined])
+    missing = np.isnan(draws)
+    mean = np.where(missing, values[:, None, None], draws).mean(0)
+    return Estimate(float(values.mean()), np.where(missing.all(0), np.nan, mean))
+
+
+def harmonic_mean_of(first: Estimate, second: Estimate) -> Estimate:
+    """2ab / (a + b), resample by resample."""
+    with np.errstate(divide="ignore"):
+        value = 2 / (1 / np.float64(first.value) + 1 / np.float64(second.value))
+        return Estimate(float(value), 2 / (1 / first.draws + 1 / second.draws))
+
+
+def bootstrap(result: Predictions, names: Sequence[str], settings: MetricSettings) -> dict[str, dict[str, Estimate]]:
+    """The named metrics of each label, as `[metric][label]`."""
+    assert result.truth is not None
+    patients = result.patient_numbers
+    labels = [
+        Cases.of(
+            result.logits[:, index],
+            result.truth[:, index],
+            patients,
+            0.5 if result.thresholds is None else float(result.thresholds[index]),
+            None if result.conformal_sets is None else result.conformal_sets[:, index],
+        )
+        for index in range(len(result.labels))
+    ]
+    parts = []
+    with np.errstate(invalid="ignore"):
+        for counts in _patient_counts(patients, settings):
+            resampled = (replace(cases, counts=counts) for cases in labels)
+            parts.append(np.array([[_scores(METRICS[name], cases) for name in names] for cases in resampled]))
+    values = parts[0][:, :, 0, 0]  # a part is (labels, metrics, 3, 1 + its resamples)
+    draws = np.concatenate([part[:, :, 1:, 1:] for part in parts], axis=-1)
+    return {
+        name: {label: Estimate(float(values[i, j]), draws[i, j]) for i, label in enumerate(result.labels)}
+        for j, name in enumerate(names)
+    }
+
+
+def _scores(metric: Metric, cases: Cases) -> np.ndarray:
+    """(3, resamples): the metric, and the two rows of `Estimate.draws`."""
+    scores = metric.formula(cases)
+    return np.array([scores, *((scores, scores) if metric.limits is None else metric.limits(cases))])
+
+
+def _patient_counts(patients: np.ndarray, settings: MetricSettings) -> Iterator[np.ndarray]:
+    """`Cases.counts`, for as many resamples at a time as fit."""
+    rng = np.random.default_rng(settings.bootstrap_seed)
+    population = patients.max(initial=0) + 1
+    at_once = max(_COUNTS_AT_ONCE // max(len(patients), 1), 1)
+    for start in range(0, settings.bootstrap_resamples, at_once):
+        counts = np.ones((1 + min(at_once, settings.bootstrap_resamples - start), population), np.int32)
+        for row, drawn in enumerate(rng.integers(population, size=counts[1:].shape, dtype=np.int32), 1):
+            counts[row] = np.bincount(drawn, minlength=population)
+        yield counts.T.astype(np.float64, order="C")

@@ -1,0 +1,104 @@
+"""One label's predictions, in the form that lets a metric score many resamples at once.
+
+A bootstrap resample only changes how often each patient counts. So the cases are sorted once, and every sum
+that a metric needs is one product with a (patients, resamples) matrix of counts.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.special import expit
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cases:
+    """The n images whose truth is known, by rising logit."""
+
+    logits: np.ndarray
+    """float64 (n,)."""
+    truth: np.ndarray
+    """bool (n,)."""
+    patients: np.ndarray
+    """(n,): each image's row in `counts`."""
+    counts: np.ndarray
+    """(patients, resamples): how often each patient was drawn. Column 0 is the test set itself: all ones."""
+    threshold: float = 0.5
+    """The probability from which an image is called positive."""
+    sets: np.ndarray | None = None
+    """bool (n, 2): whether the conformal set holds "negative" and "positive"."""
+
+    @classmethod
+    def of(
+        cls,
+        logits: np.ndarray,
+        truth: np.ndarray,
+        patients: np.ndarray | None = None,
+        threshold: float = 0.5,
+        sets: np.ndarray | None = None,
+    ) -> Self:
+        """From one label's columns, where NaN in either marks an image that does not count."""
+        rows = np.flatnonzero(~np.isnan(logits) & ~np.isnan(truth))
+        rows = rows[np.argsort(logits[rows])]
+        patients = np.zeros(len(logits), int) if patients is None else patients
+        return cls(
+            logits=logits[rows].astype(np.float64),
+            truth=truth[rows] == 1,
+            patients=patients[rows],
+            counts=np.ones((patients.max(initial=0) + 1, 1)),
+            threshold=threshold,
+            sets=None if sets is None else sets[rows],
+        )
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        return expit(self.logits)
+
+    @cached_property
+    def size(self) -> np.ndarray:
+        """(resamples,): the number of images."""
+        return self.sum(np.ones(len(self.logits)))
+
+    @cached_property
+    def positives(self) -> np.ndarray:
+        """(resamples,): the number of positive images."""
+        return self.sum(self.truth)
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        """(resamples,) from one value per image."""
+        return np.bincount(self.patients, values, len(self.counts)) @ self.counts
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """(resamples,) from one value per image."""
+        return self.sum(values) / self.size
+
+    def sum_by(self, bins: np.ndarray, values: np.ndarray, length: int) -> np.ndarray:
+        """(length, resamples) from one bin and one value per image."""
+        return coo_array((values, (bins, self.patients)), (length, len(self.counts))).tocsr() @ self.counts
+
+    @cached_property
+    def ranking(self) -> tuple[np.ndarray, np.ndarray]:
+        """The positive and the negative images at each level, lowest first: two of (levels, resamples).
+
+        A level is a distinct logit of a positive image. A negative one belongs to the highest level that it
+        reaches, or to an extra level at the bottom. Rare findings therefore make short arrays.
+        """
+        levels, length = self._levels
+        both = self.sum_by(levels + length * self.truth, np.ones(len(levels)), 2 * length)
+        return both[length:], both[:length]
+
+    @cached_property
+    def tied_pairs(self) -> np.ndarray:
+        """(resamples,): the pairs of a positive and a negative image with the same logit."""
+        levels, _ = self._levels
+        tied = ~self.truth & np.isin(self.logits, self.logits[self.truth])
+        shared, bins = np.unique(levels[tied], return_inverse=True)
+        negatives = coo_array((np.ones(len(bins)), (bins, self.patients[tied])), (len(shared), len(self.counts)))
+        return (self.ranking[0][shared] * (negatives @ self.counts)).sum(0)
+
+    @cached_property
+    def _levels(self) -> tuple[np.ndarray, int]:
+        distinct = np.unique(self.logits[self.truth])
+        return np.searchsorted(distinct, self.logits, side="right"), len(distinct) + 1

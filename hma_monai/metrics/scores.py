@@ -1,0 +1,145 @@
+"""The metrics. Each takes logits, so that saturated probabilities do not tie, and computes in float64.
+
+To add one, write a function from `Cases` to one value per resample, and put `@metric` above it. It then has an
+interval, rows in every table and an entry in the report, where its docstring's first paragraph defines it.
+
+Example:
+    >>> auroc(np.array([[-1.0], [0.5], [0.0], [2.0]]), np.array([[0], [0], [1], [1]]))
+    array([0.75])
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .cases import Cases
+
+CALIBRATION_BINS = 15
+Formula = Callable[[Cases], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Metric:
+    formula: Formula
+    """To (resamples,). A division of zero by zero marks the metric as undefined."""
+    title: str
+    better: Literal["higher", "lower"]
+    needs_sets: bool = False
+    limits: Formula | None = None
+    """For a biased metric: to (2, resamples), whose percentiles replace the formula's at each end of the interval."""
+
+    @property
+    def definition(self) -> str:
+        return " ".join(str(inspect.getdoc(self.formula)).partition("\n\n")[0].split())
+
+    def __call__(self, logits: ArrayLike, truth: ArrayLike) -> np.ndarray:
+        """(labels,) from two arrays of (images, labels). A truth of NaN is ignored; an undefined score is NaN."""
+        columns = zip(np.asarray(logits, np.float64).T, np.asarray(truth, np.float64).T, strict=True)
+        with np.errstate(invalid="ignore"):
+            return np.array([self.formula(Cases.of(*label))[0] for label in columns])
+
+
+METRICS: dict[str, Metric] = {}
+
+
+def metric(
+    title: str, better: Literal["higher", "lower"], *, needs_sets: bool = False, limits: Formula | None = None
+) -> Callable[[Formula], Metric]:
+    """Enter a formula in `METRICS`, under its own name."""
+    return lambda formula: METRICS.setdefault(formula.__name__, Metric(formula, title, better, needs_sets, limits))
+
+
+@metric("AUROC", "higher")
+def auroc(cases: Cases) -> np.ndarray:
+    """The area under the ROC curve: the chance that a positive image outranks a negative one. Ties count half."""
+    positives, negatives = cases.ranking
+    wins = np.einsum("lr,lr->r", positives[1:], negatives[:-1].cumsum(0)) + cases.tied_pairs / 2
+    return wins / (positives.sum(0) * negatives.sum(0))
+
+
+@metric("AUPRC", "higher")
+def auprc(cases: Cases) -> np.ndarray:
+    """Average precision: the mean, over positive images, of the precision at that image's logit, without
+    interpolation. Guessing scores the share of positive images."""
+    positives, negatives = (counts[::-1] for counts in cases.ranking)
+    found, false_alarms = positives.cumsum(0), negatives.cumsum(0)
+    precision = found / np.maximum(found + false_alarms, 1)
+    return np.where(false_alarms[-1] > 0, np.einsum("lr,lr->r", positives, precision) / found[-1], np.nan)
+
+
+@metric("Accuracy", "higher")
+def accuracy(cases: Cases) -> np.ndarray:
+    """The share of images called correctly, where a probability of 0.5 or more is called positive."""
+    return cases.mean((cases.logits >= 0) == cases.truth)
+
+
+@metric("Sensitivity", "higher")
+def sensitivity(cases: Cases) -> np.ndarray:
+    """The share of positive images whose probability reaches the operating threshold (0.5 if there is none)."""
+    return cases.sum(cases.truth & (cases.probabilities >= cases.threshold)) / cases.positives
+
+
+@metric("Specificity", "higher")
+def specificity(cases: Cases) -> np.ndarray:
+    """The share of negative images whose probability stays below the operating threshold (0.5 if there is none)."""
+    return cases.sum(~cases.truth & (cases.probabilities < cases.threshold)) / (cases.size - cases.positives)
+
+
+def calibration_bins(probabilities: np.ndarray) -> np.ndarray:
+    """Each probability's bin. A bin holds its lower edge, and the last one also holds 1."""
+    return np.searchsorted(np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS, probabilities, side="right")
+
+
+def _calibration_gaps(cases: Cases) -> np.ndarray:
+    """(bins, resamples): each bin's share of the images × (mean truth − mean probability)."""
+    residuals = cases.truth - cases.probabilities
+    return cases.sum_by(calibration_bins(cases.probabilities), residuals, CALIBRATION_BINS) / cases.size
+
+
+def _ece_limits(cases: Cases) -> np.ndarray:
+    """Noise in a gap can only add to ECE, and resampling adds it again, so plain percentiles lie too high.
+
+    They would never reach 0 for a perfect model, and can exclude the measured value. With gaps g measured with
+    errors e, the true ECE is at least Σ|g| − Σ|e| (the triangle inequality) and at most Σ|g| − Σ s·e for the true
+    gaps' signs s (convexity). The resamples supply e.
+    """
+    gaps = _calibration_gaps(cases)
+    measured, errors = gaps[:, :1], gaps - gaps[:, :1]
+    return np.abs(measured).sum() - np.stack([np.abs(errors).sum(0), (np.sign(measured) * errors).sum(0)])
+
+
+@metric("ECE", "lower", limits=_ece_limits)
+def ece(cases: Cases) -> np.ndarray:
+    """Expected calibration error of the positive-class probability, in 15 bins of equal width, the last one
+    closed: Σ (share of images in the bin) · |mean truth − mean probability|."""
+    return np.abs(_calibration_gaps(cases)).sum(0)
+
+
+@metric("NLL", "lower")
+def nll(cases: Cases) -> np.ndarray:
+    """Negative log-likelihood: the mean binary cross-entropy, in nats."""
+    return cases.mean(np.logaddexp(0, np.where(cases.truth, -cases.logits, cases.logits)))
+
+
+@metric("Brier", "lower")
+def brier(cases: Cases) -> np.ndarray:
+    """The mean of (probability − truth)²."""
+    return cases.mean((cases.probabilities - cases.truth) ** 2)
+
+
+@metric("Coverage", "higher", needs_sets=True)
+def coverage(cases: Cases) -> np.ndarray:
+    """The share of images whose conformal set holds the true answer."""
+    assert cases.sets is not None
+    return cases.mean(np.where(cases.truth, cases.sets[:, 1], cases.sets[:, 0]))
+
+
+@metric("Set size", "lower", needs_sets=True)
+def set_size(cases: Cases) -> np.ndarray:
+    """The mean number of answers in a conformal set: 1 is a firm call, and 2 means "cannot tell"."""
+    assert cases.sets is not None
+    return cases.mean(cases.sets.sum(1))

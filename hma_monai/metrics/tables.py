@@ -1,0 +1,113 @@
+"""Metrics with their intervals, as tables with a row per label and metric."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..core.errors import InputError
+from .bootstrap import Estimate, bootstrap, mean_of
+from .predictions import Predictions
+from .scores import METRICS
+from .settings import MetricSettings
+
+KEY = ["setting", "dataset", "label_fraction"]
+MEAN = "mean"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A row that sums up several labels."""
+
+    name: str
+    labels: tuple[str, ...] | None = None
+    """The labels that it covers; all by default."""
+    combine: Callable[[Mapping[str, Estimate]], Estimate] | None = None
+    """From the estimates of the labels and of earlier summaries, by name. The default is the mean of its labels."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Which rows a table has."""
+
+    settings: MetricSettings
+    metrics: tuple[str, ...] = tuple(METRICS)
+    summaries: tuple[Summary, ...] = (Summary(MEAN),)
+
+    def estimates(self, result: Predictions) -> dict[str, dict[str, Estimate]]:
+        """`[metric][label]`, of the metrics that this result has the outputs for."""
+        names = [name for name in self.metrics if result.conformal_sets is not None or not METRICS[name].needs_sets]
+        return bootstrap(result, names, self.settings)
+
+    def rows(
+        self, result: Predictions, repeats: Sequence[dict[str, dict[str, Estimate]]] = (), **columns: Any
+    ) -> list[dict[str, Any]]:
+        """The rows of `result`; or, given the `estimates` of its repeats, of their average."""
+        if taken := [summary.name for summary in self.summaries if summary.name in result.labels]:
+            raise InputError(f"A label cannot be called '{taken[0]}': the tables use that name. Rename its column.")
+        repeats = repeats or [self.estimates(result)]
+        covers = {label: [label] for label in result.labels} | {
+            summary.name: [label for label in result.labels if summary.labels is None or label in summary.labels]
+            for summary in self.summaries
+        }
+        counts = {name: _count(result, labels) for name, labels in covers.items() if labels}
+        rows = []
+        for metric in dict.fromkeys(metric for repeat in repeats for metric in repeat):
+            scored = [repeat[metric] for repeat in repeats if metric in repeat]
+            estimates = {label: mean_of([repeat[label] for repeat in scored]) for label in result.labels}
+            for summary in self.summaries:
+                if covered := [estimates[label] for label in covers[summary.name]]:
+                    estimates[summary.name] = summary.combine(estimates) if summary.combine else mean_of(covered)
+            for name, estimate in estimates.items():
+                defined = [label for label in covers[name] if estimates[label].defined]
+                support = {
+                    "n_labels": len(defined),
+                    "n_repeats": sum(any(repeat[label].defined for label in defined) for repeat in scored),
+                }
+                named = result.key | columns | {"label": name, "metric": metric}
+                rows.append(named | interval_columns(estimate) | counts[name] | support | {"estimate": estimate})
+        return rows
+
+
+def interval_columns(estimate: Estimate) -> dict[str, float]:
+    low, high = estimate.interval()
+    return {"value": estimate.value, "ci_low": max(low, 0.0), "ci_high": high}  # no metric is negative
+
+
+def _count(result: Predictions, labels: Sequence[str]) -> dict[str, int]:
+    """The images and patients that have a truth for any of `labels`, and the images that are positive for any."""
+    assert result.truth is not None
+    truth = result.truth[:, [result.labels.index(label) for label in labels]]
+    known = ~np.isnan(truth).all(1)
+    return {
+        "n_images": int(known.sum()),
+        "n_patients": np.count_nonzero(np.bincount(result.patient_numbers[known])),
+        "n_positive": int((truth == 1).any(1).sum()),
+    }
+
+
+def group_repeats(results: Iterable[Predictions]) -> list[list[Predictions]]:
+    """The results that share a setting, data set and fraction, each by rising `repeat`."""
+    groups: dict[tuple[Any, ...], list[Predictions]] = {}
+    for result in results:
+        group = groups.setdefault(tuple(result.key.values()), [])
+        if any(other.repeat == result.repeat for other in group):
+            raise InputError(f"Two test sets are both called '{result.dataset}'. Give their folders different names.")
+        if group and not (result.labels == group[0].labels and np.array_equal(result.images, group[0].images)):
+            raise ValueError(f"The repeats of {result.key} must have the same images and labels.")
+        group.append(result)
+    return [sorted(group, key=lambda result: result.repeat) for group in groups.values()]
+
+
+def metric_tables(results: Sequence[Predictions], scoring: Scoring) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The metrics with repeats averaged, and those of the single repeats. The column `estimate` holds the resamples."""
+    averaged, single = [], []
+    for group in group_repeats(results):
+        repeats = [scoring.estimates(result) for result in group]
+        averaged += scoring.rows(group[0], repeats)
+        if len(group) > 1:
+            for result, estimates in zip(group, repeats, strict=True):
+                single += scoring.rows(result, [estimates], repeat=result.repeat)
+    return pd.DataFrame(averaged), pd.DataFrame(single)

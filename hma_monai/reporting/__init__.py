@@ -1,0 +1,1 @@
+"""What an evaluation leaves behind: tables, figures and a page."""

@@ -1,0 +1,53 @@
+"""`predictions.csv`: a row per image and label."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ..core.files import write_csv
+from ..metrics.predictions import Predictions
+
+_SET_NAMES = np.array(["neither", "negative", "positive", "either"], dtype=object)
+
+
+def write_predictions(path: Path, predictions: Predictions) -> pd.DataFrame:
+    """Write an inference run's table to `path`, and return it."""
+    table = prediction_table(predictions)
+    write_csv(path, table)
+    return table
+
+
+def prediction_table(result: Predictions) -> pd.DataFrame:
+    """`image, label, probability, logit`, and a column for each other output that the model gave."""
+    shape = result.logits.shape
+    probabilities = result.probabilities
+    columns = {
+        "image": result.images.astype(object)[:, None],
+        "label": np.array(result.labels, dtype=object),
+        "probability": probabilities,
+        "logit": result.logits,
+    }
+    if result.thresholds is not None:
+        columns |= {"threshold": result.thresholds, "positive": probabilities >= result.thresholds}
+    if result.conformal_sets is not None:
+        columns["conformal_set"] = _SET_NAMES[result.conformal_sets @ np.array([1, 2])]
+    for name in ("total_uncertainty", "data_uncertainty", "model_uncertainty", "novelty", "novel"):
+        if (values := getattr(result, name)) is not None:
+            columns[name] = values if values.ndim == 2 else values[:, None]
+    table = pd.DataFrame({name: np.broadcast_to(values, shape).ravel() for name, values in columns.items()})
+    table = table.astype({name: "Int8" for name in ("positive", "novel") if name in table})
+    table.loc[table["logit"].isna(), table.columns.intersection(["positive", "conformal_set"])] = None
+    return table
+
+
+def scored_table(result: Predictions) -> pd.DataFrame:
+    """`prediction_table`, with the columns that only an evaluation has."""
+    assert result.truth is not None
+    patients = result.images if result.patients is None else result.patients
+    return prediction_table(result).assign(
+        **result.key,
+        repeat=result.repeat,
+        patient=patients.repeat(len(result.labels)),
+        truth=pd.array(result.truth.ravel(), "Int8"),
+    )

@@ -1,0 +1,28 @@
+"""How results and numbers are named for a reader, alike on the page, in figures and in the terminal."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+UNDEFINED = "undefined"
+
+
+def result_name(key: Mapping[str, Any]) -> str:
+    """From `setting`, `dataset` and `label_fraction`, such as "nih, 10% of the labels"."""
+    kind = {"id": "in distribution", "ood": "out of distribution", "transfer": "transfer"}.get(key["setting"])
+    fraction = None if key["label_fraction"] == 1 and kind else f"{percent(key['label_fraction'])} of the labels"
+    return ", ".join(filter(None, [key["dataset"], kind, fraction]))
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
+
+
+def number(value: float) -> str:
+    return UNDEFINED if np.isnan(value) else f"{value:.3f}"
+
+
+def interval(row: Mapping[str, Any]) -> str:
+    """From `ci_low` and `ci_high`; empty if there is none."""
+    return "" if np.isnan(row["ci_low"]) else f"{row['ci_low']:.3f}–{row['ci_high']:.3f}"

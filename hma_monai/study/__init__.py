@@ -1,0 +1,1 @@
+"""Comparing methods over seeds: pretrain, evaluate, tabulate."""
