@@ -35,10 +35,10 @@ def prediction_table(result: Predictions) -> pd.DataFrame:
     for name in ("total_uncertainty", "data_uncertainty", "model_uncertainty", "novelty", "novel"):
         if (values := getattr(result, name)) is not None:
             columns[name] = values if values.ndim == 2 else values[:, None]
-    table = pd.DataFrame({name: np.broadcast_to(values, shape).ravel() for name, values in columns.items()})
+    table = pd.DataFrame({name: np.broadcast_to(values, shape).flatten() for name, values in columns.items()})
     table = table.astype({name: "Int8" for name in ("positive", "novel") if name in table})
-    table.loc[table["logit"].isna(), table.columns.intersection(["positive", "conformal_set"])] = None
-    return table
+    calls = table.columns.intersection(["positive", "conformal_set"])
+    return table.assign(**{name: table[name].where(table["logit"].notna()) for name in calls})
 
 
 def scored_table(result: Predictions) -> pd.DataFrame:
