@@ -68,21 +68,10 @@ def harmonic_mean_of(first: Estimate, second: Estimate) -> Estimate:
 
 def bootstrap(result: Predictions, names: Sequence[str], settings: MetricSettings) -> dict[str, dict[str, Estimate]]:
     """The named metrics of each label, as `[metric][label]`."""
-    assert result.truth is not None
-    patients = result.patient_numbers
-    labels = [
-        Cases.of(
-            result.logits[:, index],
-            result.truth[:, index],
-            patients,
-            0.5 if result.thresholds is None else float(result.thresholds[index]),
-            None if result.conformal_sets is None else result.conformal_sets[:, index],
-        )
-        for index in range(len(result.labels))
-    ]
+    labels = [result.cases(label) for label in result.labels]
     parts = []
     with np.errstate(invalid="ignore"):
-        for counts in _patient_counts(patients, settings):
+        for counts in _patient_counts(result.patient_numbers, settings):
             resampled = (replace(cases, counts=counts) for cases in labels)
             parts.append(np.array([[_scores(METRICS[name], cases) for name in names] for cases in resampled]))
     values = parts[0][:, :, 0, 0]  # a part is (labels, metrics, 3, 1 + its resamples)

@@ -8,6 +8,8 @@ from typing import Any, Literal, Self
 import numpy as np
 from scipy.special import expit
 
+from .cases import Cases
+
 Setting = Literal["id", "ood", "semi_supervised", "transfer"]
 _PER_IMAGE = ("images", "patients", "novelty", "novel")
 _PER_LABEL = ("logits", "truth", "total_uncertainty", "data_uncertainty", "model_uncertainty")
@@ -68,10 +70,26 @@ class Predictions:
     def probabilities(self) -> np.ndarray:
         return expit(self.logits.astype(np.float64))
 
+    @property
+    def patient_ids(self) -> np.ndarray:
+        return self.images if self.patients is None else self.patients
+
     @cached_property
     def patient_numbers(self) -> np.ndarray:
         """(N,), from 0. They follow the ids' order, not the rows', so two runs on one test set agree on them."""
-        return np.unique(self.images if self.patients is None else self.patients, return_inverse=True)[1]
+        return np.unique(self.patient_ids, return_inverse=True)[1]
+
+    def cases(self, label: str) -> Cases:
+        """One label's images whose truth is known."""
+        assert self.truth is not None
+        index = self.labels.index(label)
+        return Cases.of(
+            self.logits[:, index],
+            self.truth[:, index],
+            self.patient_numbers,
+            0.5 if self.thresholds is None else float(self.thresholds[index]),
+            None if self.conformal_sets is None else self.conformal_sets[:, index],
+        )
 
     def select(self, rows: np.ndarray) -> Self:
         """Only these images, given by row or as a mask."""

@@ -111,3 +111,14 @@ def metric_tables(results: Sequence[Predictions], scoring: Scoring) -> tuple[pd.
             for result, estimates in zip(group, repeats, strict=True):
                 single += scoring.rows(result, [estimates], repeat=result.repeat)
     return pd.DataFrame(averaged), pd.DataFrame(single)
+
+
+def rows_of(table: pd.DataFrame, **values: Any) -> pd.DataFrame:
+    """The rows that have these values. An empty table need not have the columns."""
+    return table[np.all([table[name] == value for name, value in values.items()], axis=0)] if len(table) else table
+
+
+def by_test_set(table: pd.DataFrame) -> list[tuple[dict[str, Any], pd.DataFrame]]:
+    """Each setting, data set and fraction with its rows, in the table's order."""
+    groups = table.groupby(KEY, sort=False) if len(table) else ()
+    return [(dict(zip(KEY, key, strict=True)), rows) for key, rows in groups]

@@ -6,14 +6,18 @@ from pathlib import Path
 import pandas as pd
 
 from ..core.files import write_csv
+from ..metrics.breakdowns import detection_table, referral_table, subgroup_table
 from ..metrics.predictions import Predictions, Provenance
 from ..metrics.settings import MetricSettings
-from ..metrics.tables import Scoring, group_repeats, metric_tables
+from ..metrics.tables import KEY, Scoring, group_repeats, metric_tables
+from .page import FIGURES, REPORT, write_page
 from .predictions import scored_table
+from .resamples import RESAMPLES, write_resamples
+from .sections import Findings, evaluation_sections
 
 EVALUATION_FILES = (
     "metrics.csv", "predictions.csv", "repeats.csv", "repeat_predictions.csv", "subgroups.csv", "referral.csv",
-    "ood_detection.csv", "resamples.npz", "figures", "report.html",
+    "ood_detection.csv", RESAMPLES, FIGURES, REPORT,
 )  # fmt: skip
 """What `write_evaluation` may write, for `claiming_output`."""
 
@@ -22,7 +26,38 @@ def write_evaluation(
     output_dir: Path, results: Sequence[Predictions], provenance: Provenance, settings: MetricSettings
 ) -> pd.DataFrame:
     """Score `results`, write the tables and the report, and return the content of `metrics.csv`."""
-    metrics = metric_tables(results, Scoring(settings))[0].drop(columns="estimate")
-    write_csv(output_dir / "predictions.csv", pd.concat([scored_table(first) for first, *_ in group_repeats(results)]))
-    write_csv(output_dir / "metrics.csv", metrics)
+    scoring = Scoring(settings)
+    metrics, repeats = write_scores(output_dir, results, scoring)
+    main = [first for first, *_ in group_repeats(results) if first.setting != "semi_supervised"]
+    findings = Findings(
+        results=main,
+        metrics=metrics,
+        repeats=repeats,
+        subgroups=_write(output_dir / "subgroups.csv", subgroup_table(main, scoring)),
+        referral=_write(output_dir / "referral.csv", referral_table(main, scoring)),
+        detection=_write(output_dir / "ood_detection.csv", detection_table(main, settings)),
+    )
+    if settings.report:
+        write_page(output_dir, provenance, evaluation_sections(findings, scoring))
     return metrics
+
+
+def write_scores(output_dir: Path, results: Sequence[Predictions], scoring: Scoring) -> tuple[pd.DataFrame, ...]:
+    """Write the predictions and their metrics. Return the content of `metrics.csv` and of `repeats.csv`."""
+    groups = group_repeats(results)
+    write_csv(output_dir / "predictions.csv", pd.concat([scored_table(first) for first, *_ in groups]))
+    # Later repeats share their patients and truth with the first.
+    if later := [scored_table(result) for _, *rest in groups for result in rest]:
+        columns = [*KEY, "repeat", "image", "label", "probability"]
+        write_csv(output_dir / "repeat_predictions.csv", pd.concat(later)[columns])
+    metrics, repeats = metric_tables(results, scoring)
+    write_resamples(output_dir, metrics, results, scoring.settings)
+    return _write(output_dir / "metrics.csv", metrics), _write(output_dir / "repeats.csv", repeats)
+
+
+def _write(path: Path, table: pd.DataFrame) -> pd.DataFrame:
+    """Write `table` unless it is empty, and return what was written."""
+    table = table.drop(columns="estimate", errors="ignore")
+    if len(table):
+        write_csv(path, table)
+    return table

@@ -44,10 +44,9 @@ def prediction_table(result: Predictions) -> pd.DataFrame:
 def scored_table(result: Predictions) -> pd.DataFrame:
     """`prediction_table`, with the columns that only an evaluation has."""
     assert result.truth is not None
-    patients = result.images if result.patients is None else result.patients
     return prediction_table(result).assign(
         **result.key,
         repeat=result.repeat,
-        patient=patients.repeat(len(result.labels)),
+        patient=result.patient_ids.repeat(len(result.labels)),
         truth=pd.array(result.truth.ravel(), "Int8"),
     )

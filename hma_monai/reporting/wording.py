@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 UNDEFINED = "undefined"
+FEW_CASES = 10
+"""Below this many images, a share is mostly noise and is marked as such."""
 
 
 def result_name(key: Mapping[str, Any]) -> str:
@@ -26,3 +28,7 @@ def number(value: float) -> str:
 def interval(row: Mapping[str, Any]) -> str:
     """From `ci_low` and `ci_high`; empty if there is none."""
     return "" if np.isnan(row["ci_low"]) else f"{row['ci_low']:.3f}–{row['ci_high']:.3f}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

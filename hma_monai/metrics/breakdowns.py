@@ -1,0 +1,96 @@
+"""Closer looks at one test set: by subgroup, after referring uncertain cases, and as a detector of other sites."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import entr
+
+from .bootstrap import bootstrap
+from .predictions import Predictions
+from .settings import MetricSettings
+from .tables import Scoring, interval_columns
+
+REFERRED_PERCENTS = (0, 10, 20, 30, 40, 50)
+REFERRAL_METRICS = ("auroc", "accuracy", "nll")
+
+
+def subgroup_table(results: Sequence[Predictions], scoring: Scoring) -> pd.DataFrame:
+    """The metrics within each value of sex, age and so on. A grouping with a single value says nothing new."""
+    rows = []
+    for result in results:
+        for group, values in result.groups.items():
+            if len(known := np.setdiff1d(values, [""])) > 1:
+                for value in known:
+                    rows += scoring.rows(result.select(values == value), group=group, subgroup=value)
+    return pd.DataFrame(rows)
+
+
+def referral_table(results: Sequence[Predictions], scoring: Scoring) -> pd.DataFrame:
+    """The metrics of what is left when each label's most uncertain images go to a human."""
+    scoring = replace(scoring, metrics=REFERRAL_METRICS)
+    rows = []
+    for result in results:
+        assert result.truth is not None
+        known = ~np.isnan(result.truth)
+        for name, uncertainty in _uncertainties(result).items():
+            # Entropy falls as |logit| rises, and the logit still orders images whose entropy has rounded to zero.
+            order = np.lexsort((np.abs(result.logits), -uncertainty, ~known), axis=0)
+            place = order.argsort(0)
+            for percent in REFERRED_PERCENTS:
+                kept = np.where(place >= known.sum(0) * percent // 100, result.truth, np.nan)
+                rows += scoring.rows(replace(result, truth=kept), uncertainty=name, referred=percent / 100)
+    return pd.DataFrame(rows)
+
+
+def _uncertainties(result: Predictions) -> dict[str, np.ndarray]:
+    """(images, labels) of each kind by which images can be ranked."""
+    total, p = result.total_uncertainty, result.probabilities
+    kinds = {"total": entr(p) + entr(1 - p) if total is None else total}
+    if result.model_uncertainty is not None and (result.model_uncertainty > 0).any():
+        kinds["model"] = result.model_uncertainty
+    return kinds
+
+
+def detection_table(results: Sequence[Predictions], settings: MetricSettings) -> pd.DataFrame:
+    """The share of each set that is flagged as novel, and the AUROC of telling other sites' images from our own."""
+    home = next((result for result in results if result.setting == "id"), None)
+    rows = []
+    for result in results:
+        if result.novel is not None and result.setting in ("id", "ood"):
+            # The share flagged is the sensitivity of the flag, were every image novel.
+            flags = {"novelty": np.where(result.novel, 1.0, -1.0)}
+            found = _detect(flags, np.ones(len(result.novel)), result.patient_numbers, "sensitivity", settings)
+            rows += [result.key | row | {"metric": "flagged"} for row in found]
+        if home is not None and result.setting == "ood":
+            shared = [label for label in result.labels if label in home.labels]
+            ours, theirs = _detectors(home, shared), _detectors(result, shared)
+            scores = {name: np.concatenate([ours[name], theirs[name]]) for name in ours if name in theirs}
+            foreign = np.repeat([0.0, 1.0], [len(home.images), len(result.images)])
+            patients = np.concatenate([home.patient_numbers, len(home.images) + result.patient_numbers])
+            if scores:
+                rows += [result.key | row for row in _detect(scores, foreign, patients, "auroc", settings)]
+    return pd.DataFrame(rows)
+
+
+def _detectors(result: Predictions, labels: Sequence[str]) -> dict[str, np.ndarray]:
+    """(images,) of each score that might tell sites apart. Uncertainty is averaged over the fitted `labels`."""
+    scores = {} if result.novelty is None else {"novelty": result.novelty}
+    columns = np.isin(result.labels, labels) & ~np.isnan(result.logits).all(0)
+    if columns.any():
+        scores |= {f"{name}_uncertainty": values[:, columns].mean(1) for name, values in _uncertainties(result).items()}
+    return scores
+
+
+def _detect(
+    scores: dict[str, np.ndarray], truth: np.ndarray, patients: np.ndarray, metric: str, settings: MetricSettings
+) -> list[dict[str, Any]]:
+    """A row for each score, rated as if it were a label's logit."""
+    logits = np.column_stack(list(scores.values()))
+    task = Predictions(labels=tuple(scores), images=patients, logits=logits, truth=np.tile(truth[:, None], len(scores)))
+    return [
+        {"score": name, "metric": metric} | interval_columns(estimate) | {"n_images": len(truth)}
+        for name, estimate in bootstrap(task, [metric], settings)[metric].items()
+    ]

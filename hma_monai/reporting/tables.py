@@ -1,0 +1,59 @@
+"""Metric rows, laid out for a reader: a column per metric, and each value above its interval."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..metrics.scores import METRICS
+from .page import Cell, Table
+from .wording import FEW_CASES, interval, number
+
+_FEW = "†"
+
+
+def metric_table(
+    corner: str, lines: Iterable[tuple[Cell, pd.DataFrame]], caption: str = "", folded: bool = False
+) -> Table:
+    """Each line is a heading and the rows, one per metric, of one label or summary in one test set."""
+    records = [(name, {row["metric"]: row for row in rows.to_dict("records")}) for name, rows in lines if len(rows)]
+    names = [name for name in METRICS if any(name in scores for _, scores in records)]
+    body = []
+    for heading, scores in records:
+        labels = max(row["n_labels"] for row in scores.values())
+        values = [value_cell(scores[name], labels, heading.strong) if name in scores else Cell("") for name in names]
+        body.append([heading, _size_cell(next(iter(scores.values())), labels), *values])
+    note = f"{_FEW} Fewer than {FEW_CASES} positive or negative images: the intervals in this row are too narrow."
+    return Table(
+        caption=caption,
+        header=[Cell(corner), Cell("Images"), *map(metric_heading, names)],
+        rows=body,
+        note=note if any(row[1].detail.endswith(_FEW) for row in body) else "",
+        folded=folded,
+    )
+
+
+def metric_heading(name: str) -> Cell:
+    return Cell(f"{METRICS[name].title} {'↑' if METRICS[name].better == 'higher' else '↓'}")
+
+
+def value_cell(row: Mapping[str, Any], labels: int = 0, strong: bool = False) -> Cell:
+    """A value and its interval. A mean that covers fewer than `labels` labels says so."""
+    partial = f"\n{row['n_labels']} of {labels} labels" if 0 < row.get("n_labels", 0) < labels else ""
+    undefined = bool(np.isnan(row["value"]))
+    return Cell(number(row["value"]), interval(row) + partial, strong=strong and not undefined, faint=undefined)
+
+
+def _size_cell(row: Mapping[str, Any], labels: int) -> Cell:
+    if labels > 1:
+        return Cell(f"{row['n_images']:,}")
+    few = min(row["n_positive"], row["n_images"] - row["n_positive"]) < FEW_CASES
+    return Cell(f"{row['n_images']:,}", f"{row['n_positive']:,} positive" + f" {_FEW}" * few)
+
+
+def label_table(metrics: pd.DataFrame, summaries: Sequence[str], caption: str, folded: bool = False) -> Table:
+    """One test set, with a line per label and then its `summaries`. A single label needs none."""
+    lines = [(Cell(str(name), strong=name in summaries), rows) for name, rows in metrics.groupby("label", sort=False)]
+    labels = [line for line in lines if not line[0].strong]
+    return metric_table("Label", labels if len(labels) == 1 else lines, caption, folded)
