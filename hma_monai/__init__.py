@@ -14,8 +14,16 @@ _HOMES = {
     "run_bundle": "core.bundles",
     "bundle_settings": "core.settings",
     "read_image": "data.images",
+    "list_images": "data.datasets",
+    "build_preprocessing": "transforms.preprocessing",
     "load_backbone": "networks.weights",
     "build_backbone": "networks.vit",
+    "EmbeddingSettings": "pretraining.inference",
+    "Embedder": "pretraining.inference",
+    "build_classifier": "evaluation.classifier",
+    "load_model": "evaluation.model",
+    "PredictionSettings": "evaluation.inference",
+    "Predictor": "evaluation.inference",
 }
 __all__ = list(_HOMES)
 

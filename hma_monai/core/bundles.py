@@ -44,3 +44,8 @@ def run_bundle(bundle: str | Path, configs: str | Sequence[str], /, **overrides:
         raise
     workflow.finalize()
     return results[-1]
+
+
+def bundles() -> str:
+    """Print the folder that holds the bundles, for `--config_file` outside a checkout."""
+    return str(BUNDLES)

@@ -37,8 +37,9 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, int | float | Path) else value
 
 
-def _as_path(value: Any) -> Any:
-    return str(value) if type(value) is int else value  # the command line turns a folder called 2027 into a number
+def _as_text(value: Any) -> Any:
+    # The command line turns a folder called 2027 into a number.
+    return str(value) if type(value) is int or isinstance(value, Path) else value
 
 
 def _default_cache_dir() -> Path:
@@ -48,8 +49,10 @@ def _default_cache_dir() -> Path:
 T = TypeVar("T")
 Many = Annotated[tuple[T, ...], BeforeValidator(_as_list)]
 """A list, which the command line may also give as one value or as ``a,b``."""
-UserPath = Annotated[Path, BeforeValidator(_as_path), AfterValidator(lambda path: path.expanduser().resolve())]
+UserPath = Annotated[Path, BeforeValidator(_as_text), AfterValidator(lambda path: path.expanduser().resolve())]
 """A path, made absolute."""
+Source = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+"""A path or a hub name."""
 Share = Annotated[float, Field(ge=0, le=1)]
 S = TypeVar("S", bound="Settings")
 
@@ -102,7 +105,7 @@ class Settings(BaseModel):
 class RunSettings(Settings):
     """The keys that every bundle config has."""
 
-    incidental: ClassVar[frozenset[str]] = frozenset({"output_dir", "cache_dir", "device"})
+    incidental: ClassVar[frozenset[str]] = frozenset({"output_dir", "cache_dir", "device", "distributed"})
     """Keys that do not decide the result, and so may differ when a command is run again."""
 
     dataset_dir: UserPath
@@ -115,6 +118,15 @@ class RunSettings(Settings):
     """Decides every random choice."""
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     """`cpu`, `cuda` or `cuda:N`; `auto` takes this rank's GPU if there is one."""
+    distributed: bool = False
+    """Set by the `multi_gpu` overlays: refuse to run as a lone process, which would use one GPU unnoticed."""
+
+    @field_validator("distributed")
+    @classmethod
+    def _require_torchrun(cls, distributed: bool) -> bool:
+        if distributed and "TORCHELASTIC_RUN_ID" not in os.environ:
+            raise ValueError("a multi_gpu config needs `torchrun --nproc_per_node N -m monai.bundle run …`")
+        return distributed
 
 
 def bundle_settings(kind: type[S]) -> S:

@@ -1,7 +1,7 @@
 """The stored bundle format: what a training run leaves in its `output_dir`, and how it is read back."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -65,6 +65,43 @@ def write_bundle(
     }
     # The metadata goes last: it is what marks the folder as a bundle.
     write_json(folder / METADATA, read_json(source / METADATA) | versions | dict(metadata) | {"hma_monai": ours})
+
+
+def image_input(channels: int, size: int) -> dict[str, Any]:
+    """The metadata's `network_data_format.inputs.image`: one channel for chest X-rays, three for the fundus."""
+    return {
+        "type": "image",
+        "format": "magnitude" if channels == 1 else "RGB",
+        "modality": "X-ray" if channels == 1 else "fundus photograph",
+        "num_channels": channels,
+        "spatial_shape": [size, size],
+        "dtype": "float32",
+        "value_range": [0, 1],
+        "is_patch_data": False,
+        "channel_def": {"0": "grey"} if channels == 1 else {"0": "red", "1": "green", "2": "blue"},
+    }
+
+
+def vector_output(form: str, length: int, names: Sequence[str], value_range: Sequence[float] = ()) -> dict[str, Any]:
+    """The metadata's `network_data_format.outputs.pred`, for a network that returns one vector per image."""
+    return {
+        "type": "probabilities" if form == "classes" else "tuples",
+        "format": form,
+        "num_channels": length,
+        "spatial_shape": [],
+        "dtype": "float32",
+        "value_range": list(value_range),
+        "is_patch_data": False,
+        "channel_def": {str(index): name for index, name in enumerate(names)},
+    }
+
+
+def render_card(template: Path, /, **facts: Any) -> str:
+    """A model card from a Jinja template of Markdown."""
+    from jinja2 import StrictUndefined, Template
+
+    text = template.read_text(encoding="utf-8")
+    return Template(text, undefined=StrictUndefined, keep_trailing_newline=True).render(facts)
 
 
 def read_description(folder: Path) -> dict[str, Any]:

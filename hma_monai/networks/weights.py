@@ -46,7 +46,7 @@ def load_backbone(source: str | Path, stated: Mapping[str, Any] | None = None) -
     path = _locate(str(source))
     preprocessing = None
     if path.is_file():
-        weights, described = _read_file(path)
+        weights, described, preprocessing = _read_file(path)
         described = {"attention": "softmax"} | dict(stated or {}) | described
     elif (path / "config.json").is_file():
         weights, described = _read_timm(path)
@@ -121,8 +121,8 @@ def _locate(source: str) -> Path:
     return download(source)
 
 
-def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The backbone's tensors under timm's names, and what the file says of its architecture."""
+def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any], dict[str, Any] | None]:
+    """The backbone's tensors under timm's names, and what the file says of its architecture and preprocessing."""
     if path.suffix == ".safetensors":
         try:
             content: Any = load_file(path)
@@ -138,7 +138,8 @@ def _read_file(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         described = {"arch": arch, "heads": PRESETS[arch]["heads"]}
     state = next((content[key] for key in ("teacher", "student", "state_dict", "model") if key in content), content)
     renamed = {_PREFIX.sub("", name): tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
-    return {name: tensor.float() for name, tensor in renamed.items() if not name.startswith("head.")}, described
+    weights = {name: tensor.float() for name, tensor in renamed.items() if not name.startswith("head.")}
+    return weights, described, content.get("preprocessing")
 
 
 def _read_timm(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -147,7 +148,7 @@ def _read_timm(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise InputError(
             f"{folder} is not a plain timm ViT (vit_tiny, vit_small or vit_base), such as {DEFAULT_BACKBONE}."
         )
-    weights, _ = _read_file(folder / "model.safetensors")
+    weights, *_ = _read_file(folder / "model.safetensors")
     pretrained = config.get("pretrained_cfg", {})
     _renormalise(weights, tuple(pretrained.get("mean", IMAGENET_MEAN)), tuple(pretrained.get("std", IMAGENET_STD)))
     heads = config.get("model_args", {}).get("num_heads", PRESETS[name[1]]["heads"])

@@ -1,0 +1,44 @@
+"""The `hma-monai` command."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from importlib import import_module
+
+import fire
+
+from . import __version__
+from .core.errors import InputError, did_you_mean, show_input_errors_plainly
+
+# name: (module, summary). Only the chosen command's module is imported, because importing MONAI takes seconds.
+COMMANDS = {
+    "demo": ("demo", "run the whole main job, offline, on synthetic images"),
+    "inspect": ("inspection.command", "show what would be read from a data set, and its problems"),
+    "study": ("study.command", "compare methods over seeds"),
+    "bundles": ("core.bundles", "print the folder that holds the bundles"),
+}
+
+
+def main() -> None:
+    show_input_errors_plainly()
+    name = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if name in ("--help", "-h"):
+        print(f"hma-monai {__version__}\n\nusage: hma-monai COMMAND [--help]\n")
+        print("\n".join(f"  {command:9}{summary}" for command, (_, summary) in COMMANDS.items()))
+    elif name in COMMANDS:
+        command = getattr(import_module(f".{COMMANDS[name][0]}", __package__), name)
+        _refuse_unknown_options(command, sys.argv[2:])
+        fire.Fire({name: command}, name="hma-monai")
+    else:
+        raise InputError(f"Unknown command '{name}'.{did_you_mean(name, COMMANDS)} See `hma-monai --help`.")
+
+
+def _refuse_unknown_options(command: Callable[..., object], arguments: list[str]) -> None:
+    """fire would run the command first, and complain of a mistyped option afterwards."""
+    parameters = inspect.signature(command).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    for argument in arguments:
+        option = argument[2:].partition("=")[0].replace("-", "_")
+        if argument.startswith("--") and {option, option.removeprefix("no")}.isdisjoint({*parameters, "help", ""}):
+            raise InputError(f"Unknown option '--{option}'.{did_you_mean(option, parameters)}")

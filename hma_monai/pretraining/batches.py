@@ -1,0 +1,91 @@
+"""Each step's images and random choices, as a pure function of the seed and the step.
+
+Every rank draws for the whole batch and keeps its own rows. So neither the number of ranks nor the micro-batch size
+changes what happens to an image, and a resumed run needs no saved generator.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.distributed import my_share
+from ..data.cache import Pixels
+from ..networks.noise import Noise, head_scale
+from ..transforms.views import ViewParameters
+from .masks import Mask, draw_masks
+from .schedules import Schedule
+from .settings import PretrainingSettings
+
+
+class Stream(IntEnum):
+    """Independent sources of randomness, so that using one never shifts another."""
+
+    WEIGHTS, ORDER, MASKS, VIEWS, DROP_PATH, ATTENTION_NOISE, MONITOR = range(7)
+
+    def rng(self, seed: int, *position: int) -> np.random.Generator:
+        return np.random.default_rng([seed, self, *position])
+
+    def seed_torch(self, seed: int, *position: int) -> None:
+        torch.manual_seed(int(self.rng(seed, *position).integers(2**63)))
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Tensor
+    """uint8 (batch, channels, side, side)."""
+    views: ViewParameters
+    head_scale: Tensor
+    """(depth, heads)"""
+    branch_scale: Tensor
+    """(batch, depth, 2, views)"""
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    @property
+    def noise(self) -> Noise:
+        return Noise(self.head_scale, self.branch_scale.movedim(0, -1).contiguous())
+
+    def split(self, size: int) -> Iterator["Batch"]:
+        for start in range(0, len(self), size):
+            rows = slice(start, start + size)
+            yield Batch(self.images[rows], self.views.select(rows), self.head_scale, self.branch_scale[rows])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(change(self.images), self.views.map(change), change(self.head_scale), change(self.branch_scale))
+
+
+class StepBatches:
+    """`batches[step]` is this rank's part of that step."""
+
+    def __init__(self, pixels: Pixels, settings: PretrainingSettings, schedule: Schedule) -> None:
+        self.pixels, self.settings, self.schedule = pixels, settings, schedule
+        self.order = lru_cache(maxsize=2)(self._shuffle)
+        self.masks = lru_cache(maxsize=4)(self._draw_masks)
+
+    def __getitem__(self, step: int) -> Batch:
+        settings, size, side = self.settings, self.schedule.batch_size, self.settings.cached_side
+        epoch, position = divmod(step, self.schedule.steps_per_epoch)
+        rows, mine = self.order(epoch)[position * size : (position + 1) * size], my_share(size)
+        views = settings.draw_views(Stream.VIEWS.rng(settings.seed, step), self.pixels.aspects[rows], side, side)
+        keep = 1 - np.linspace(0, settings.drop_path, settings.depth)[:, None, None]
+        kept = Stream.DROP_PATH.rng(settings.seed, step).random((size, settings.depth, 2, settings.views)) < keep
+        return Batch(
+            images=self.pixels[rows[mine]],
+            views=views.select(mine),
+            head_scale=head_scale(settings, self.masks(epoch)[position]),
+            branch_scale=torch.from_numpy(kept[mine] / keep).float(),
+        )
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        return Stream.ORDER.rng(self.settings.seed, epoch).permutation(len(self.pixels))
+
+    def _draw_masks(self, epoch: int) -> list[list[Mask]]:
+        settings = self.settings
+        rng, probability = Stream.MASKS.rng(settings.seed, epoch), settings.mask_probability_in(epoch, settings.epochs)
+        return draw_masks(rng, settings, probability, self.schedule.steps_per_epoch, settings.mask_cap)

@@ -1,0 +1,112 @@
+"""Saving a run so that the same command continues it, and stopping cleanly on SIGTERM and Ctrl-C."""
+
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+import torch
+from ignite.engine import Events
+
+from ..core import stored
+from ..core.distributed import on_main_rank, say, sum_over_ranks, world_size
+from ..core.files import save_tensors
+from ..networks.weights import load_strictly
+from ..transforms.preprocessing import Preprocessing
+from .progress import Progress
+from .trainer import CHECKPOINT, DinoEvents, DinoTrainer
+
+FORMAT_VERSION = 1
+_WORK_PER_SAVE = 20  # a finished epoch is saved if the work since the last save took this many times as long as that
+
+
+class CheckpointHandler:
+    def attach(self, trainer: DinoTrainer) -> None:
+        self.trainer = trainer
+        self.path = trainer.settings.output_dir / CHECKPOINT
+        self.saved_step: int | None = None
+        self.saved_at, self.save_seconds = time.monotonic(), 0.0
+        self.signal_received = 0
+        self.earlier_handlers: dict[signal.Signals, Any] = {}
+        trainer.add_event_handler(DinoEvents.PREPARED, self._restore)
+        trainer.add_event_handler(Events.STARTED, self._listen)
+        trainer.add_event_handler(DinoEvents.MICRO_BATCH_COMPLETED, self._within_step)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        trainer.add_event_handler(DinoEvents.EPOCH_RECORDED, self._after_epoch)
+        trainer.add_event_handler(Events.COMPLETED, self._finish)
+        trainer.add_event_handler(Events.EXCEPTION_RAISED, self._fail)
+
+    def _restore(self) -> None:
+        if not on_main_rank(self.path.exists):
+            return
+        trainer, content = self.trainer, stored.load_tensors(self.path)
+        stored.check_format(self.path, content["format_version"], FORMAT_VERSION)
+        load_strictly(trainer.dino.student, content["student"], self.path)
+        load_strictly(trainer.dino.teacher, content["teacher"], self.path)
+        trainer.dino.centre.copy_(content["centre"])
+        trainer.step.optimiser.adamw.load_state_dict(content["optimiser"])
+        trainer.progress = Progress(**content["progress"])
+        self.saved_step = trainer.progress.step
+        say(f"Found this run's checkpoint, at step {trainer.progress.step:,} of {trainer.schedule.steps:,}.")
+
+    def _save(self) -> None:
+        trainer, started = self.trainer, time.monotonic()
+        if self.saved_step == trainer.progress.step:
+            return
+        trainer.progress.require_finite()
+        content = {
+            "format_version": FORMAT_VERSION,
+            "architecture": trainer.dino.teacher_backbone.architecture.model_dump(),
+            "preprocessing": trainer.settings.part(Preprocessing).model_dump(),
+            "student": trainer.dino.student.state_dict(),
+            "teacher": trainer.dino.teacher.state_dict(),
+            "centre": trainer.dino.centre,
+            "optimiser": trainer.step.optimiser.adamw.state_dict(),
+            "progress": trainer.progress.state_dict(),
+        }
+        on_main_rank(lambda: save_tensors(self.path, content))
+        self.saved_step, self.saved_at = trainer.progress.step, time.monotonic()
+        self.save_seconds = self.saved_at - started
+
+    def _within_step(self) -> None:
+        """A step of many micro-batches can outlast a scheduler's patience. It has changed nothing yet: drop it."""
+        if self.signal_received and world_size() == 1:
+            self._save_if_due(0)
+
+    def _after_step(self) -> None:
+        if self.trainer.is_mid_epoch:  # an epoch's last step is saved together with the epoch's record
+            self._save_if_due(60 * self.trainer.settings.checkpoint_minutes)
+
+    def _after_epoch(self) -> None:
+        self._save_if_due(min(60 * self.trainer.settings.checkpoint_minutes, _WORK_PER_SAVE * self.save_seconds))
+
+    def _save_if_due(self, seconds: float) -> None:
+        """The ranks' clocks and signals differ, so they vote: on the CPU, which leaves a GPU undisturbed."""
+        votes = torch.tensor([self.signal_received, time.monotonic() - self.saved_at >= seconds])
+        stop, due = sum_over_ranks(votes).tolist()
+        if stop or due:
+            self._save()
+        if stop:
+            say(f"Stopped, with step {self.saved_step:,} saved. Run the same command to continue.")
+            raise SystemExit(128 + (self.signal_received or signal.SIGTERM))
+
+    def _listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():  # no other thread may handle signals
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.earlier_handlers[number] = signal.signal(number, self._note_signal)
+
+    def _note_signal(self, number: int, frame: FrameType | None) -> None:
+        self.signal_received = number
+
+    def _stop_listening(self) -> None:
+        while self.earlier_handlers:
+            signal.signal(*self.earlier_handlers.popitem())
+
+    def _finish(self) -> None:
+        self._save()
+        self._stop_listening()
+
+    def _fail(self, _: DinoTrainer, error: BaseException) -> None:
+        self._stop_listening()
+        raise error

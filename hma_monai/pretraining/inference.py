@@ -1,0 +1,77 @@
+"""The pretraining bundle's `inference`: embeddings and attention overlays for a folder of images."""
+
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from monai.inferers import Inferer
+from pydantic import Field, NonNegativeInt
+
+from ..core.distributed import on_main_rank, say, select_device
+from ..core.errors import InputError
+from ..core.files import replacing, write_csv
+from ..core.runs import claiming_output
+from ..core.settings import RunSettings, Source, UserPath
+from ..data.cache import Pixels
+from ..data.manifest import Manifest
+from ..networks.batches import map_images
+from ..networks.vit import VisionTransformer
+from ..networks.weights import load_backbone
+from ..transforms.preprocessing import Preprocessing, cached_pixels
+from .overlays import attention_strip
+
+
+class EmbeddingSettings(Preprocessing, RunSettings):
+    incidental: ClassVar[frozenset[str]] = RunSettings.incidental | {"bundle_root"}
+
+    bundle_root: UserPath
+    """The bundle; by default the one that holds the config."""
+    backbone: Source | None = None
+    """A pretraining `output_dir`, a weights file or a hub name, in place of the bundle's own weights."""
+    backbone_heads: int | None = Field(None, gt=0)
+    """The head count of a bare weights file."""
+    attention_images: NonNegativeInt = 16
+    """How many images, from the first on, get attention overlays."""
+    skip_unreadable: bool = False
+    """Leave out images that cannot be read, and list them in `skipped.csv`."""
+
+
+class Embedder:
+    def __init__(self, settings: EmbeddingSettings, dataset: Manifest, inferer: Inferer) -> None:
+        self.settings, self.dataset, self.inferer = settings, dataset, inferer
+
+    def run(self) -> Path:
+        settings, device = self.settings, select_device(self.settings.device)
+        if settings.backbone is None and not (settings.bundle_root / "models").is_dir():
+            raise InputError("This bundle has no weights of its own. Add --backbone with a pretraining output_dir.")
+        stated = {"heads": settings.backbone_heads} if settings.backbone_heads else {}
+        backbone = load_backbone(settings.backbone or settings.bundle_root, stated)
+        given = settings.model_dump(include=settings.model_fields_set & Preprocessing.model_fields.keys())
+        preprocessing = Preprocessing.parse((backbone.preprocessing or {}) | given)
+        network = backbone.network.to(device)
+        inputs = {"images": self.dataset.fingerprint(), "weights": backbone.sha256}
+        with claiming_output(settings, "embedding", inputs, ["embeddings.npz", "attention"]):
+            size = network.architecture.image_size
+            manifest, pixels = cached_pixels(
+                self.dataset, preprocessing, size, settings.cache_dir, settings.skip_unreadable
+            )
+            features = map_images(partial(self.inferer, network=network.features), pixels, device, "Embedding")
+            on_main_rank(lambda: self._write(manifest, pixels, features, network))
+        say(f"Embeddings of {len(manifest):,} images, and attention overlays, are in {settings.output_dir}")
+        return settings.output_dir
+
+    @torch.no_grad()
+    def _write(self, manifest: Manifest, pixels: Pixels, features: torch.Tensor, network: VisionTransformer) -> None:
+        folder = self.settings.output_dir
+        with replacing(folder / "embeddings.npz") as path:
+            np.savez(path, images=np.array(manifest.images.tolist()), embeddings=features.numpy())
+        if manifest.skipped:
+            write_csv(folder / "skipped.csv", pd.DataFrame(manifest.skipped.items(), columns=["image", "reason"]))
+        for row, name in enumerate(manifest.images[: self.settings.attention_images]):
+            image = pixels[np.array([row])] / 255
+            maps = network.attention_maps(image.to(network.cls_token.device)).cpu()
+            with replacing(folder / "attention" / f"{name}.png") as path:
+                attention_strip(image[0], maps[0]).save(path)

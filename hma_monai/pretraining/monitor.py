@@ -1,0 +1,91 @@
+"""Knowing early whether a run learns: k-NN AUROC and feature rank on training images, and collapse alarms."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from ignite.engine import Events
+from torch import Tensor
+
+from ..core.distributed import say
+from ..data.splits import patient_folds
+from ..metrics.scores import auroc
+from ..networks.batches import map_images
+from ..networks.knn import knn_probabilities
+from .batches import Stream
+from .loss import entropy
+from .trainer import DinoTrainer
+
+ALARMS = {
+    "uniform_collapse": "the teacher spreads every image evenly over the prototypes. Try a lower "
+    "teacher_temperature, fewer prototypes or the small_data recipe",
+    "single_prototype_collapse": "the teacher gives every image the same prototype. Try a lower learning_rate or "
+    "centre_momentum, or a higher teacher_temperature",
+}
+_FOLDS = 5
+_GRACE_STEPS = 100  # a new network gives all images nearly the same output, however short its warm-up
+
+
+class MonitorHandler:
+    def attach(self, trainer: DinoTrainer) -> None:
+        self.trainer = trainer
+        trainer.add_event_handler(Events.STARTED, self._at_start)
+        trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
+
+    def _at_start(self) -> None:
+        if self.trainer.progress.step == 0:
+            self.trainer.progress.at_start = self._measure()
+
+    def _after_epoch(self) -> None:
+        trainer = self.trainer
+        record = trainer.progress.epochs[-1]
+        record |= self._measure()
+        is_warm = record["step"] - trainer.schedule.steps_per_epoch >= max(trainer.schedule.warmup_steps, _GRACE_STEPS)
+        record["alarms"] = collapse_alarms(record, trainer.settings.prototypes) if is_warm else []
+        for name in record["alarms"]:
+            say(f"ALARM {name} in epoch {record['epoch']}: {ALARMS[name]}.")
+
+    def _measure(self) -> dict[str, float]:
+        settings, dataset, teacher = self.trainer.settings, self.trainer.dataset, self.trainer.dino.teacher_backbone
+        if not settings.monitor_images:
+            return {}
+        rows = np.sort(Stream.MONITOR.rng(settings.seed).permutation(len(dataset))[: settings.monitor_images])
+
+        def embed(images: Tensor) -> Tensor:
+            return teacher(F.interpolate(images, settings.image_size, mode="bilinear", antialias=True))
+
+        features = map_images(embed, dataset.pixels.select(rows), self.trainer.state.device, "Monitoring")
+        sample = dataset.manifest.select(rows)
+        score = knn_auroc(features, sample.targets, sample.patients)
+        return {"feature_rank": effective_rank(features)} | ({} if score is None else {"knn_auroc": score})
+
+
+def collapse_alarms(record: Mapping[str, Any], prototypes: int) -> list[str]:
+    """DINO's two kinds of collapse. In both the teacher's output no longer depends on the image."""
+    if record["batch_entropy"] < math.log(1.5):
+        return ["single_prototype_collapse"]
+    if record["teacher_entropy"] > math.log(prototypes) - 0.02:
+        return ["uniform_collapse"]
+    return []
+
+
+def effective_rank(features: Tensor) -> float:
+    """exp(entropy of the singular values) of the centred features: about how many directions they use."""
+    values = torch.linalg.svdvals(features - features.mean(0))
+    return float(entropy(F.normalize(values, p=1, dim=0)).exp())
+
+
+def knn_auroc(features: Tensor, targets: np.ndarray, patients: np.ndarray) -> float | None:
+    """Mean AUROC over the labels that have both classes. Neighbours come from other folds of patients."""
+    if not targets.shape[1] or len(np.unique(patients)) < _FOLDS:
+        return None
+    folds, truth = patient_folds(patients, _FOLDS, 0), torch.tensor(targets)
+    scores = torch.empty_like(truth)
+    for fold in np.unique(folds):
+        held_out = torch.from_numpy(folds == fold)
+        scores[held_out] = knn_probabilities(features[held_out], features[~held_out], truth[~held_out])
+    per_label = auroc(scores.nan_to_num().numpy(), targets)
+    return float(np.nanmean(per_label)) if np.isfinite(per_label).any() else None

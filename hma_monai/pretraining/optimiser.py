@@ -1,0 +1,46 @@
+"""AdamW as DINO uses it."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+
+from .schedules import Schedule
+
+
+class DinoOptimiser:
+    def __init__(self, student: nn.Module, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.parameters = list(student.parameters())
+        groups = defaultdict(list)
+        for name, parameter in student.named_parameters():
+            part = "prototypes" if name == "head.prototypes" else name.partition(".")[0]
+            groups[part, parameter.ndim > 1].append(parameter)
+        self.adamw = torch.optim.AdamW(
+            [{"params": members, "part": part, "decays": decays} for (part, decays), members in groups.items()],
+            fused=True,
+        )
+
+    def clear_gradients(self) -> None:
+        """Gradients keep their memory from step to step, which accumulation under CUDA graphs requires."""
+        for parameter in self.parameters:
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter)
+        torch._foreach_zero_(self._gradients())
+
+    def step(self, step: int) -> Tensor:
+        """Clip and apply the gradients, without waiting for the device. Returns their norm before clipping."""
+        gradients = self._gradients()
+        norms = torch.stack(torch._foreach_norm(gradients))
+        torch._foreach_mul_(gradients, (self.schedule.recipe.clip_norm / (norms + 1e-6)).clamp(max=1).unbind())
+        for group in self.adamw.param_groups:
+            group["lr"] = self.schedule.part_learning_rate(group["part"], step)
+            group["weight_decay"] = self.schedule.weight_decay(step) if group["decays"] else 0.0
+            if group["lr"] == 0:  # frozen: Adam's moments must not move either
+                for parameter in group["params"]:
+                    parameter.grad = None
+        self.adamw.step()
+        return norms.norm()
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self.parameters if parameter.grad is not None]

@@ -1,0 +1,70 @@
+"""How far a run has come, and the record of its finished epochs. All of it is in the checkpoint."""
+
+import time
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.errors import InputError
+from .step import STATISTICS
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    """Optimiser steps taken."""
+    at_start: dict[str, float] = field(default_factory=dict)
+    """What the monitor measured before the first step."""
+    epochs: list[dict[str, Any]] = field(default_factory=list)
+    """The lines of `log.jsonl`."""
+    sums: Tensor = field(default_factory=lambda: torch.zeros(len(STATISTICS), dtype=torch.float64))
+    """Of the steps' statistics in the current epoch. They stay on the device, so that no step waits for it."""
+    seconds: float = 0.0
+    waiting_seconds: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._mark = time.perf_counter()
+
+    def lap(self) -> float:
+        """Seconds since the last call."""
+        earlier, self._mark = self._mark, time.perf_counter()
+        return self._mark - earlier
+
+    def add_wait(self) -> None:
+        waited = self.lap()
+        self.seconds += waited
+        self.waiting_seconds += waited
+
+    def add_step(self, statistics: Tensor) -> None:
+        self.step += 1
+        self.sums = self.sums.to(statistics.device) + statistics
+        self.seconds += self.lap()
+
+    def require_finite(self) -> None:
+        """The statistics cover all ranks, so all ranks stop together."""
+        if not self.sums.isfinite().all():
+            raise InputError(
+                f"The loss or its gradient became NaN or infinite by step {self.step}. Training has stopped, and "
+                "the last good checkpoint is kept. Try a lower learning_rate, or --precision fp32."
+            )
+
+    def finish_epoch(self, steps: int, images: int) -> dict[str, Any]:
+        self.require_finite()
+        self.seconds += self.lap()  # a GPU has only now finished the steps
+        means = dict(zip(STATISTICS, (self.sums / steps).tolist(), strict=True))
+        record = {
+            "epoch": len(self.epochs) + 1,
+            "step": self.step,
+            **means,
+            "kl": means["loss"] - means["teacher_entropy"],
+            "images_per_second": images / self.seconds,
+            "data_wait_share": self.waiting_seconds / self.seconds,
+        }
+        self.epochs.append(record)
+        self.sums, self.seconds, self.waiting_seconds = torch.zeros_like(self.sums), 0.0, 0.0
+        return record
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)

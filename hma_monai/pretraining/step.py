@@ -1,0 +1,60 @@
+"""One optimiser step of DINO, over any number of micro-batches and ranks."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..core.distributed import rank, sum_over_ranks, world_size
+from ..transforms.multicrop import MultiCropd
+from .batches import Batch, Stream
+from .dino import Dino, Outcome
+from .execution import Execution
+from .loss import entropy
+from .optimiser import DinoOptimiser
+from .schedules import Schedule
+from .settings import PretrainingSettings
+
+STATISTICS = ("loss", "teacher_entropy", "batch_entropy", "gradient_norm")
+
+
+class DinoStep:
+    def __init__(self, dino: Dino, settings: PretrainingSettings, schedule: Schedule, execution: Execution) -> None:
+        self.dino, self.seed, self.schedule, self.execution = dino, settings.seed, schedule, execution
+        self.multi_crop = MultiCropd(recipe=settings)
+        self.optimiser = DinoOptimiser(dino.student, schedule)
+        if execution.compile:
+            dino.compile(fullgraph=True, dynamic=False, mode="reduce-overhead" if execution.cuda_graphs else None)
+        self.network: nn.Module = dino
+        if torch.distributed.is_initialized():
+            self.network = DistributedDataParallel(dino, broadcast_buffers=False, gradient_as_bucket_view=True)
+
+    def __call__(self, step: int, batch: Batch, after_micro_batch: Callable[[], None] = lambda: None) -> Tensor:
+        """Learn from this rank's `batch`, and return the `STATISTICS` of all ranks', without waiting for the device."""
+        Stream.ATTENTION_NOISE.seed_torch(self.seed, step, rank())
+        self.optimiser.clear_gradients()
+        batch = batch.map(lambda tensor: tensor.to(self.execution.device, non_blocking=True))
+        parts = list(batch.split(self.execution.micro_batch_size))
+        means = torch.zeros((), device=self.execution.device)
+        for part in parts:
+            means = means + self._accumulate(part, is_last=part is parts[-1])
+            after_micro_batch()
+        loss, teacher_entropy, logits, probabilities = sum_over_ranks(means).split([1, 1, *2 * [len(self.dino.centre)]])
+        gradient_norm = self.optimiser.step(step)
+        self.dino.follow_student(self.schedule.teacher_momentum(step), logits)
+        return torch.stack([loss[0], teacher_entropy[0], entropy(probabilities), gradient_norm])
+
+    def _accumulate(self, part: Batch, is_last: bool) -> Tensor:
+        """Add a micro-batch's gradients. Returns its share of the whole batch's `Outcome`, as one vector."""
+        share = len(part) / self.schedule.batch_size
+        views = self.multi_crop({"image": part.images, "view_parameters": part.views})
+        if self.execution.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        network = self.network
+        with network.no_sync() if isinstance(network, DistributedDataParallel) and not is_last else nullcontext():
+            outcome: Outcome = network(views["global_views"], views["local_views"], part.noise)
+            means = share * torch.cat([value.detach().flatten() for value in outcome])
+            (outcome.loss * share * world_size()).backward()  # the ranks' gradients are averaged, not summed
+        return means

@@ -1,0 +1,89 @@
+"""The parts of a pretraining step: making views beside lightly's PIL pipeline, and each attention variant.
+
+python scripts/benchmark_parts.py views
+python scripts/benchmark_parts.py attention [--device cuda]
+"""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import fire
+import numpy as np
+import torch
+from benchmark import SOURCES, write_images
+from benchmark_peer import Views
+
+from hma_monai.data.datasets import list_images
+from hma_monai.networks.attention import VARIANTS
+from hma_monai.networks.noise import Noise, head_scale
+from hma_monai.networks.vit import build_backbone
+from hma_monai.pretraining.dino import Dino, DinoSettings, MultiCropInferer
+from hma_monai.pretraining.execution import keep_freed_memory
+from hma_monai.transforms.multicrop import MultiCropd
+from hma_monai.transforms.preprocessing import Preprocessing, cached_pixels
+
+BATCH = 4  # a CPU's micro-batch
+
+
+def median_seconds(works: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The works take turns, so that a drift in the machine's speed falls on all alike. The first round is warm-up."""
+    seconds: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(1 + rounds):
+        for name, work in works.items():
+            started = time.perf_counter()
+            work()
+            seconds[name].append(time.perf_counter() - started)
+    return {name: statistics.median(values[1:]) for name, values in seconds.items()}
+
+
+def views(rounds: int = 7) -> None:
+    """Milliseconds for the ten views of one image, on one core."""
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    print(f"{'source':8}{'hma-monai':>12}{'lightly':>10}{'ratio':>8}")
+    for source in SOURCES:
+        with tempfile.TemporaryDirectory() as scratch:
+            ours, peer = median_seconds(_view_makers(Path(scratch), source), rounds).values()
+        print(f"{source:8}{1000 * ours / BATCH:12.1f}{1000 * peer / BATCH:10.1f}{peer / ours:8.1f}")
+
+
+def _view_makers(scratch: Path, source: str) -> dict[str, Callable[[], object]]:
+    folder = write_images(scratch, source, BATCH)
+    preprocessing = Preprocessing.parse({"modality": SOURCES[source][0]})
+    _, pixels = cached_pixels(list_images(folder), preprocessing, 320, scratch / "cache")
+    multi_crop, peer = MultiCropd(), Views(sorted(folder.iterdir()))
+    return {
+        "ours": lambda: multi_crop({"image": pixels[np.arange(BATCH)]}),
+        "peer": lambda: [peer[row] for row in range(BATCH)],
+    }
+
+
+def attention(device: str = "cpu", rounds: int = 3) -> None:
+    """ViT-S's forward and backward pass for each variant, uncompiled; HMA's is one that masks."""
+    keep_freed_memory()
+    batch = BATCH if device == "cpu" else 64
+    crops = torch.rand(2, batch, 1, 224, 224, device=device), torch.rand(8, batch, 1, 96, 96, device=device)
+
+    def learn(dino: Dino, noise: Noise) -> None:
+        dino(*crops, noise).loss.backward()
+        dino.centre.sum().item()  # waits for a GPU
+
+    works: dict[str, Callable[[], object]] = {}
+    for name in VARIANTS:
+        backbone = build_backbone(attention=name)
+        noise = Noise(head_scale(backbone.architecture, [(0,) if name == "hma" else ()]).to(device))
+        works[name] = partial(
+            learn, Dino(backbone, MultiCropInferer(), DinoSettings(), device != "cpu").to(device), noise
+        )
+    seconds = median_seconds(works, rounds)
+    print(f"{'attention':18}{'images/s':>10}{'time against softmax':>22}")
+    for name, value in seconds.items():
+        print(f"{name:18}{batch / value:10.2f}{value / seconds['softmax']:22.2f}")
+
+
+if __name__ == "__main__":
+    fire.Fire({"views": views, "attention": attention})

@@ -1,0 +1,76 @@
+"""The benchmarks' peer: the thesis recipe on lightly + timm, used well.
+
+It has fused attention and AdamW, one backbone pass per resolution, a loader on every core, and on a GPU bf16 and
+`torch.compile`.
+"""
+
+import os
+from collections import OrderedDict
+from copy import deepcopy
+from pathlib import Path
+
+import timm
+import torch
+from lightly.loss import DINOLoss
+from lightly.models.modules import DINOProjectionHead
+from lightly.models.utils import update_momentum
+from lightly.transforms import DINOTransform
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, RandomSampler
+
+
+class Views(Dataset):
+    def __init__(self, files: list[Path]) -> None:
+        self.files = files
+        self.transform = DINOTransform(n_local_views=8)
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> list[Tensor]:
+        return self.transform(Image.open(self.files[index]).convert("RGB"))
+
+
+def view_loader(files: list[Path], batch_size: int, device: str) -> DataLoader:
+    views = Views(files)
+    return DataLoader(
+        views,
+        batch_size,
+        sampler=RandomSampler(views, replacement=True, num_samples=10**9),
+        num_workers=len(os.sched_getaffinity(0)),
+        pin_memory=device == "cuda",
+        multiprocessing_context="fork",
+    )
+
+
+class Peer:
+    def __init__(self, device: torch.device, arch: str) -> None:
+        self.device = device
+        backbone = timm.create_model(f"{arch}_patch16_224", num_classes=0, dynamic_img_size=True, drop_path_rate=0.1)
+        head = DINOProjectionHead(backbone.num_features, freeze_last_layer=0)
+        self.student = nn.Sequential(OrderedDict(backbone=backbone, head=head)).to(device)
+        self.teacher = nn.Sequential(
+            OrderedDict(backbone=deepcopy(backbone), head=DINOProjectionHead(backbone.num_features))
+        )
+        self.teacher.to(device).requires_grad_(False).eval()
+        self.criterion = DINOLoss(warmup_teacher_temp_epochs=0).to(device)
+        self.parameters = [parameter for parameter in self.student.parameters() if parameter.requires_grad]
+        self.optimiser = torch.optim.AdamW(self.parameters, lr=1e-5, weight_decay=0.04, fused=True)
+        self.loss = torch.compile(self._loss) if device.type == "cuda" else self._loss
+
+    def step(self, views: list[Tensor]) -> None:
+        views = [view.to(self.device, non_blocking=True) for view in views]
+        self.optimiser.zero_grad()
+        self.loss(torch.cat(views[:2]), torch.cat(views[2:])).backward()
+        nn.utils.clip_grad_norm_(self.parameters, 3.0)  # one norm for all: cheaper than DINO's, in the peer's favour
+        self.optimiser.step()
+        update_momentum(self.student, self.teacher, 0.996)
+
+    def _loss(self, global_views: Tensor, local_views: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda"):
+            with torch.no_grad():
+                teacher = self.teacher(global_views)
+            backbone, head = self.student
+            student = head(torch.cat([backbone(global_views), backbone(local_views)]))
+            return self.criterion(list(teacher.chunk(2)), list(student.chunk(10)), epoch=0)
