@@ -1,0 +1,1 @@
+"""Label tables to a manifest, image reading, the pixel cache and synthetic phantoms."""

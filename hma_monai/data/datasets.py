@@ -1,0 +1,169 @@
+"""From a path to a manifest: which data set lies there, and where its images are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ..core.errors import InputError
+from . import tables
+from .folders import identical_files, is_image, is_stray, locate, walk
+from .formats import FORMATS, NIH_LISTS, OWN, Format
+from .manifest import Manifest
+from .medmnist import read_medmnist
+from .policy import TablePolicy
+from .rows import Rows, build_manifest, join
+from .tables import Table, read_table
+
+_LIKE_A_TABLE = (
+    *tables.SUFFIXES, ".npz", ".xls", ".xlsm", ".ods", ".numbers", ".parquet", ".csv.zip", ".csv.gz", ".csv.txt",
+    "labels.txt", "labels.json", *NIH_LISTS.values(),
+)  # fmt: skip
+_DEFAULT_POLICY = TablePolicy()
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A data set as its tables describe it, whether or not the images are there."""
+
+    manifest: Manifest
+    missing: dict[str, str] = field(default_factory=dict)
+    """The images that have no file, each with the row that names it."""
+    unused_columns: Sequence[str] = ()
+
+
+def load_manifest(path: str | Path, policy: TablePolicy = _DEFAULT_POLICY) -> Manifest:
+    """The data set in a folder, or the rows of one label table. A folder without a table is all "train"."""
+    found = survey(path, policy)
+    return found.manifest.without(found.missing, allowed=policy.skip_unreadable)
+
+
+def list_images(path: str | Path) -> Manifest:
+    """Every image under a folder, or one image, whatever tables lie there."""
+    path = _existing(path)
+    if path.suffix.lower() == ".npz":
+        return _unlabelled(path.parent, read_medmnist(path).images.tolist())
+    if path.is_file():
+        return _unlabelled(path.parent, [path.name])
+    if images := sorted(file for file in walk(path) if is_image(path, file)):
+        return _unlabelled(path, images)
+    if archives := sorted(path.glob("*mnist*.npz")):
+        return list_images(_only(archives))
+    raise InputError(f"There are no images in {path}. We read PNG, JPEG, TIFF, DICOM and NIfTI; unpack any archives.")
+
+
+def survey(path: str | Path, policy: TablePolicy = _DEFAULT_POLICY) -> Survey:
+    path = _existing(path)
+    root = path if path.is_dir() else path.parent
+    main = _main_table(path) if path.is_dir() else None if is_image(root, path.name) else path
+    if main is None:
+        return Survey(list_images(path))
+    if main.suffix.lower() == ".npz":
+        return Survey(build_manifest(read_medmnist(main), root, "medmnist", policy))
+    format, rows = read_rows(main, whole_folder=path.is_dir())
+    files = locate(root, rows.images.tolist(), format.image_folders)
+    missing = {rows.images[row]: f"no such file ({rows.place(row)})" for row, file in enumerate(files) if not file}
+    rows.images = np.array([file or name for file, name in zip(files, rows.images, strict=True)], object)
+    if rows.patients is None and rows.splits is None:
+        # Copies of one file are one patient, or the split that we make could test on a training image.
+        original = {copy: group[0] for group in identical_files(root, rows.images) for copy in group}
+        rows.patients = np.array([original.get(image, image) for image in rows.images], object)
+    manifest = build_manifest(rows, root, format.name, policy)
+    kept = set(manifest.images.tolist()) if missing else set()
+    return Survey(manifest, {image: why for image, why in missing.items() if image in kept}, rows.unused_columns)
+
+
+def read_rows(main: Path, *, whole_folder: bool) -> tuple[Format, Rows]:
+    """The rows of the table `main`, and if `whole_folder` those of the data set's other tables. No image is opened."""
+    table = _read(main)
+    format = next(format for format in FORMATS if format.fits(table))
+    beside = _tables_in(main.parent)
+    paths = {split: path for split, names in format.tables.items() if (path := _named(beside, names))}
+    own_split = next((split for split, names in format.tables.items() if _named([main], names)), None)
+    if whole_folder and own_split is None and len(beside) > 1:
+        raise _unclear(main.parent, beside)
+    paths = paths | {own_split: main} if own_split else {"train": main}
+    if "valid" in paths and "test" not in paths:
+        paths["test"] = paths.pop("valid")
+    parts = []
+    for split, path in paths.items():
+        if whole_folder or path == main:
+            source = table if path == main else _read(path)
+            rows = format.read(source)
+            rows.sources = [(path, source.rows)]
+            if rows.splits is None and "test" in paths:
+                rows.splits = np.full(len(rows.images), split, object)
+            parts.append(rows)
+    return format, join(parts)
+
+
+def _read(path: Path) -> Table:
+    return read_table(path, [title for format in FORMATS for title in format.image_titles])
+
+
+def _existing(path: str | Path) -> Path:
+    path = Path(path).expanduser()
+    if not path.exists():
+        raise InputError(f"There is no folder or file {path}.")
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name  # a linked table's images lie here
+
+
+def _main_table(folder: Path) -> Path | None:
+    """The table that tells which data set `folder` is; None only if nothing in it could define a test split."""
+    found = _tables_in(folder)
+    for format in (OWN, *FORMATS):
+        for names in format.tables.values():
+            if path := _named(found, names):
+                return path
+    if archives := sorted(path for path in folder.glob("*.npz") if not is_stray(path.name)):
+        return _only(archives)
+    if found:
+        return _only(found)
+    if others := sorted(file for file in walk(folder) if file.lower().endswith(_LIKE_A_TABLE)):
+        raise InputError(
+            f"{folder} has no label table that we can read, but it holds {others[0]}, which may name test patients. "
+            "Give the folder in which the table lies, with the table as .csv, .tsv or .xlsx; or, to use all the images "
+            "without labels, a folder that holds no table."
+        )
+    return None
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    return sorted(
+        path for path in folder.iterdir() if path.suffix.lower() in tables.SUFFIXES and not is_stray(path.name)
+    )
+
+
+def _named(paths: Sequence[Path], names: Sequence[str]) -> Path | None:
+    """The table with the first of `names` that any has."""
+    for name in names:
+        if found := [path for path in paths if path.stem.lower() == name.lower()]:
+            return _only(found)
+    return None
+
+
+def _only(paths: Sequence[Path]) -> Path:
+    if len(paths) > 1:
+        raise _unclear(paths[0].parent, paths)
+    return paths[0]
+
+
+def _unclear(folder: Path, paths: Sequence[Path]) -> InputError:
+    return InputError(
+        f"It is unclear which of {', '.join(path.name for path in paths)} in {folder} holds the labels. "
+        "Give that file's path in place of the folder's, or keep all rows in one labels.csv with a `split` column."
+    )
+
+
+def _unlabelled(root: Path, files: list[str]) -> Manifest:
+    images = np.array(files, str)
+    return Manifest(
+        root=root,
+        format="folder",
+        images=images,
+        patients=images,
+        splits=np.full(len(images), "train"),
+        labels=(),
+        targets=np.empty((len(images), 0), np.float32),
+    )

@@ -1,0 +1,43 @@
+"""DICOM as a viewer shows it."""
+
+import numpy as np
+import pydicom
+from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi, apply_windowing
+from pydicom.uid import ImplicitVRLittleEndian
+
+from .levels import check_size, windowed
+
+
+def read_dicom(path: str) -> np.ndarray:
+    """float32 (height, width) or (height, width, 3) in [0, 1]."""
+    file = pydicom.dcmread(path, force=True, defer_size="1 MB")
+    if "Rows" not in file:
+        raise ValueError("it holds no DICOM picture")
+    check_size(file.Columns, file.Rows, int(file.get("NumberOfFrames") or 1))
+    file.file_meta.setdefault("TransferSyntaxUID", ImplicitVRLittleEndian)  # the standard's default
+    stored = file.pixel_array  # pydicom turns YBR into RGB
+    if file.PhotometricInterpretation == "PALETTE COLOR":
+        return windowed(apply_color_lut(stored, file)[..., :3])
+    if stored.ndim == 3:
+        return windowed(stored)
+    if stored.itemsize > 2:
+        return _grey(stored, file)
+    # A film has millions of pixels but only thousands of values, so each value is worked out once.
+    lowest = int(stored.min())
+    values = np.arange(lowest, int(stored.max()) + 1).astype(stored.dtype)
+    return _grey(values, file)[np.subtract(stored, lowest, dtype=np.int32)]
+
+
+def _grey(stored: np.ndarray, file: pydicom.Dataset) -> np.ndarray:
+    values = apply_modality_lut(stored, file)
+    if file.get("VOILUTSequence"):
+        bits = file.VOILUTSequence[0].LUTDescriptor[2]
+        shown = apply_voi(values.round().astype(np.int64), file) / (2**bits - 1)
+    elif file.get("WindowWidth") and file.get("WindowCenter") is not None:
+        black, white = apply_windowing(np.array([-np.inf, np.inf]), file)
+        shown = (apply_windowing(values, file) - black) / (white - black)
+    else:
+        shown = windowed(values)
+    # The two tags describe one inversion, and digital radiographs carry both.
+    inverted = file.PhotometricInterpretation == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE"
+    return (1 - shown if inverted else shown).clip(0, 1).astype(np.float32)

@@ -1,0 +1,161 @@
+"""Finding files: all the images of a folder, the one that a table's row means, and copies of each other.
+
+Paths are plain text here. With hundreds of thousands of them, `Path` objects would cost more than the disk does.
+"""
+
+# ruff: noqa: PTH113, PTH118, PTH123, PTH202
+
+import hashlib
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from ..core.errors import InputError
+from .images import SUFFIXES, is_dicom
+from .names import listing
+
+_NOT_DATA = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "DICOMDIR"})
+_ABSOLUTE = re.compile(r"/|[a-z]:/")
+
+
+def walk(root: Path) -> Iterator[str]:
+    """Every file under `root`, relative to it, but for hidden files and the output of our own runs."""
+    pending = [("", frozenset({os.path.realpath(root)}))]
+    while pending:
+        folder, followed = pending.pop()
+        try:
+            entries = {entry.name: entry for entry in os.scandir(f"{root}/{folder}")}
+        except OSError as error:
+            raise InputError(f"Cannot list {root / folder}: {error.strerror}.") from error
+        if folder and "run.json" in entries and ".lock" in entries:
+            continue
+        for name, entry in entries.items():
+            if is_stray(name):
+                continue
+            if not entry.is_dir():
+                yield folder + name
+            elif not entry.is_symlink():
+                pending.append((f"{folder}{name}/", followed))
+            elif (target := os.path.realpath(entry)) not in followed and not _holds(target, f"{root}/{folder}"):
+                pending.append((f"{folder}{name}/", followed | {target}))
+
+
+def _holds(outer: str, inner: str) -> bool:
+    return Path(inner).resolve().is_relative_to(outer)
+
+
+def is_stray(name: str) -> bool:
+    """Left by a system or an open spreadsheet."""
+    return name.startswith((".", "~$")) or name in _NOT_DATA
+
+
+def is_image(root: Path, file: str) -> bool:
+    if file.lower().endswith(SUFFIXES):
+        return True
+    path = f"{root}/{file}"
+    return os.path.isfile(path) and os.access(path, os.R_OK) and is_dicom(path)
+
+
+def stem(name: str) -> str:
+    """Without an image's extension. Other dots are part of the name, as in DICOM's 1.2.840.…"""
+    return name.removesuffix(".gz").rpartition(".")[0] if name.endswith(SUFFIXES) else name
+
+
+def locate(root: Path, names: Sequence[str], preferred_folders: Sequence[str] = ()) -> list[str | None]:
+    """The file that each of a table's `names` means, relative to `root`; None where there is none.
+
+    A name may leave out leading folders, or differ from its file in extension, case or the encoding of accents.
+    """
+    inside = f"{root}/"
+    files = [
+        os.path.normpath(name).removeprefix(inside) if os.path.isfile(os.path.join(root, name)) else None
+        for name in names
+    ]
+    if None not in files:
+        return files
+    index = _Index(root)
+    ambiguous = []
+    for row, name in enumerate(names):
+        if files[row] is None and (fitting := index.fitting(name, preferred_folders)):
+            files[row] = fitting[0]
+            if len(fitting) > 1:
+                ambiguous.append(f"'{name}' fits {fitting[0]} and {fitting[1]}")
+    if ambiguous:
+        raise InputError(
+            f"Some images in {root} fit more than one file:{listing(ambiguous)}\n"
+            "Write the whole path in the table, or remove the extra files."
+        )
+    return files
+
+
+class _Index:
+    """A folder's files by the last few parts of their paths."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.files = sorted(walk(root))
+        self.by_depth: dict[int, dict[str, list[str]]] = {}
+
+    def fitting(self, name: str, preferred_folders: Sequence[str]) -> list[str]:
+        folded = _folded(name)
+        found = self._ending_in(folded)
+        parts = folded.split("/")
+        # The table may start its paths above the data set: at its folder, or at the root of another machine.
+        for start in range(1, len(parts)):
+            if not found and (_ABSOLUTE.match(folded) or parts[start - 1] == _folded(self.root.name)):
+                rest = "/".join(parts[start:])
+                found = [file for file in self._ending_in(rest) if file.count("/") == rest.count("/")]
+        if len(found) > 1:
+            base = name.rpartition("/")[2]
+            for better in (
+                lambda file: is_image(self.root, file),
+                lambda file: _folded(file).rpartition("/")[2] == parts[-1],
+                lambda file: file.rpartition("/")[2] == base,
+                lambda file: file.partition("/")[0] in preferred_folders,
+            ):
+                found = list(filter(better, found)) or found
+        return found
+
+    def _ending_in(self, name: str) -> list[str]:
+        depth = name.count("/") + 1
+        if depth not in self.by_depth:
+            self.by_depth[depth] = defaultdict(list)
+            for file in self.files:
+                self.by_depth[depth]["/".join(stem(_folded(file)).split("/")[-depth:])].append(file)
+        return self.by_depth[depth].get(stem(name), [])
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).lower()
+
+
+def identical_files(root: Path, files: Iterable[str]) -> list[list[str]]:
+    """The groups of `files` that have the same bytes. Only files that agree in size and in a sample are read whole."""
+    groups = [sorted(set(files))]
+    for trait in (os.path.getsize, _middle, _digest):
+        groups = [alike for group in groups for alike in _alike(root, group, trait)]
+    return groups
+
+
+def _alike(root: Path, files: list[str], trait: Callable[[str], Hashable]) -> list[list[str]]:
+    groups = defaultdict(list)
+    for file in files:
+        try:
+            groups[trait(os.path.join(root, file))].append(file)
+        except OSError:
+            continue  # it is reported, with the others, when it is decoded
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def _middle(path: str) -> int:
+    with open(path, "rb") as file:
+        file.seek(os.path.getsize(path) // 2)
+        return hash(file.read(4096))
+
+
+def _digest(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

@@ -1,0 +1,127 @@
+"""The one image reader, for training, inference and serving."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
+
+from ..core.errors import InputError
+from .archives import ARCHIVED, read_archived
+from .levels import check_size, windowed
+
+_NIFTI = (".nii", ".nii.gz")
+_DICOM = (".dcm", ".dicom")
+SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", *_DICOM, *_NIFTI)
+_PILLOW_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP")
+
+
+class UnreadableImage(InputError):
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path, self.reason = path, reason
+
+    def __str__(self) -> str:
+        return f"Cannot read {self.path}: {self.reason}."
+
+
+def read_image(path: str | Path, at_least: int | None = None) -> np.ndarray:
+    """float32 (channels, height, width) in [0, 1], as a viewer would show it: one channel if grey, else three.
+
+    Args:
+        at_least: lets a JPEG be decoded at a half, quarter or eighth of its size, if both sides keep this many pixels.
+    """
+    return as_array(_decode(os.fspath(path), at_least))
+
+
+def read_picture(path: str | Path, at_least: int | None = None) -> Image.Image:
+    """`read_image` as an 8-bit grey or RGB picture, without the detour through floats for an 8-bit file."""
+    decoded = _decode(os.fspath(path), at_least)
+    return decoded if isinstance(decoded, Image.Image) else as_picture(as_array(decoded))
+
+
+def as_array(picture: Image.Image | np.ndarray) -> np.ndarray:
+    """float32 (channels, height, width) in [0, 1]."""
+    values = windowed(np.asarray(picture)) if isinstance(picture, Image.Image) else picture
+    return np.ascontiguousarray(np.atleast_3d(values).transpose(2, 0, 1))
+
+
+def as_picture(image: np.ndarray) -> Image.Image:
+    """The inverse of `as_array`, rounded to 8 bits."""
+    levels = np.rint(image * 255).astype(np.uint8)
+    return Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0))
+
+
+def is_dicom(path: str) -> bool:
+    """By content, since DICOM files have any extension or none."""
+    with open(path, "rb") as file:  # noqa: PTH123
+        return file.read(132)[128:] == b"DICM"
+
+
+def _decode(path: str, at_least: int | None) -> Image.Image | np.ndarray:
+    """An 8-bit picture, or for anything deeper float32 (height, width[, 3]) in [0, 1]."""
+    try:
+        if match := ARCHIVED.fullmatch(path):
+            return read_archived(**match.groupdict())
+        if path.lower().endswith(_NIFTI):
+            from .nifti import read_nifti  # importing nibabel and pydicom takes longer than reading a hundred PNGs
+
+            return read_nifti(path)
+        if is_dicom(path) or path.lower().endswith(_DICOM):
+            from .dicom import read_dicom
+
+            return read_dicom(path)
+        return _read_with_pillow(path, at_least)
+    except UnidentifiedImageError:
+        raise UnreadableImage(path, "it is empty, damaged, or not PNG, JPEG, TIFF, DICOM or NIfTI") from None
+    except Exception as error:  # a damaged file can fail in almost any way, in any of the decoders
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:240] or type(error).__name__
+        raise UnreadableImage(path, reason.rstrip(".")) from error
+
+
+def _read_with_pillow(path: str, at_least: int | None) -> Image.Image | np.ndarray:
+    with Image.open(path, formats=_PILLOW_FORMATS) as picture:
+        check_size(*picture.size, frames=_full_pages(picture))
+        if at_least:
+            picture.draft(None, (at_least, at_least))
+        deep_colour = picture.mode in ("RGB", "RGBA") and ";16" in str(picture.tile[:1] and picture.tile[0].args)
+        white_is_zero = picture.format == "TIFF" and picture.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
+        ImageOps.exif_transpose(picture, in_place=True)
+    if deep_colour:
+        return _with_low_bytes(picture, path)
+    if picture.mode.startswith(("I", "F")):
+        values = windowed(np.asarray(picture))
+        return 1 - values if white_is_zero else values  # Pillow inverts only at 8 bits
+    if picture.mode in ("P", "PA"):
+        colours = np.asarray(picture.convert("RGBA"))[..., :3]
+        return Image.fromarray(colours if np.ptp(colours, axis=2).any() else colours[..., 0])
+    mode = "L" if picture.mode in ("1", "L", "LA") else "RGB"
+    return picture if picture.mode == mode else picture.convert(mode)
+
+
+def _full_pages(picture: Image.Image) -> int:
+    """How many pages of a TIFF are as large as the first. Smaller ones are previews."""
+    if picture.format != "TIFF":
+        return 1
+    sizes = [page.size for page in ImageSequence.Iterator(picture)]
+    picture.seek(0)
+    return sizes.count(sizes[0])
+
+
+def _with_low_bytes(high: Image.Image, path: str) -> np.ndarray:
+    """Pillow keeps only the high byte of 16-bit colour, which leaves 16 levels of a 12-bit picture.
+
+    Decoding it again with the opposite byte order gives the low byte.
+    """
+    with Image.open(path, formats=_PILLOW_FORMATS) as low:
+        first = low.tile[0].args
+        layout = first if isinstance(first, str) else first[0]
+        grey = layout == "LA;16B"  # of its four bytes, ARGB takes the second for red
+        swapped = "ARGB" if grey else layout[:-1] + ("L" if layout.endswith("B") else "B")
+        low.tile = [
+            tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *(tile.args or ())[1:]))
+            for tile in low.tile
+        ]
+        ImageOps.exif_transpose(low, in_place=True)
+    values = np.asarray(high).astype(np.uint16) << 8 | np.asarray(low)
+    return windowed(values[..., 0] if grey else values[..., :3])

@@ -1,0 +1,120 @@
+"""What a data set holds, whatever form it came in."""
+
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from ..core.errors import InputError, did_you_mean
+from ..core.files import fingerprint, write_csv
+from .names import label_key, listing
+
+SPLITS = ("train", "valid", "test")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Manifest:
+    """A row per image, held in arrays so that its memory is not copied piecemeal by worker processes."""
+
+    root: Path
+    """The data set's folder."""
+    format: str
+    images: np.ndarray
+    """Paths relative to `root`."""
+    patients: np.ndarray
+    """Where a data set names no patients, each image stands for one."""
+    splits: np.ndarray
+    labels: tuple[str, ...]
+    targets: np.ndarray
+    """float32 (images, labels): 0, 1, or NaN for a label that is ignored or unknown."""
+    groups: dict[str, np.ndarray] = field(default_factory=dict)
+    """Those of "sex", "age" (a band) and "view" that the table gives; "unknown" where a row does not."""
+    defines_test: bool = False
+    """Whether the test split is the data set's own, rather than absent or made by us."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The images left out under `skip_unreadable`, each with the reason."""
+
+    @property
+    def name(self) -> str:
+        return self.root.name
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def paths(self) -> list[str]:
+        """Where each image is. As text, because making this many `Path`s takes seconds."""
+        root = os.fspath(self.root)
+        return [os.path.join(root, image) for image in self.images.tolist()]  # noqa: PTH118
+
+    def select(self, rows: np.ndarray | Sequence[int] | slice) -> Self:
+        """The given rows, or those where a mask is true."""
+        return replace(
+            self,
+            images=self.images[rows],
+            patients=self.patients[rows],
+            splits=self.splits[rows],
+            targets=self.targets[rows],
+            groups={name: values[rows] for name, values in self.groups.items()},
+        )
+
+    def split(self, name: str) -> Self:
+        """The images of one of `SPLITS`, which may be none."""
+        return self.select(self.splits == name)
+
+    def for_scoring(self) -> Self:
+        """What is scored when this set comes from elsewhere: its test split, or all of it if it defines none."""
+        return self.split("test") if self.defines_test else self
+
+    def shared_labels(self, names: Sequence[str]) -> tuple[str, ...]:
+        """Those of `names` that this data set has, under any spelling."""
+        ours = {label_key(label) for label in self.labels}
+        return tuple(name for name in names if label_key(name) in ours)
+
+    def with_labels(self, names: Sequence[str]) -> Self:
+        """Only the labels `names`, in that order and spelling."""
+        if names and not self.labels:
+            raise InputError(f"{self.root} has no labels. Add a labels.csv with `image` and a 0/1 column per label.")
+        column_of = {label_key(label): column for column, label in enumerate(self.labels)}
+        columns: list[int] = []
+        for name in names:
+            if (column := column_of.get(label_key(name))) is None:
+                raise InputError(
+                    f"{self.root} has no label '{name}'.{did_you_mean(name, self.labels)} "
+                    f"Choose `labels` from: {', '.join(self.labels)}."
+                )
+            if column in columns:
+                raise InputError(f"`labels` names '{self.labels[column]}' twice. Give each label once.")
+            columns.append(column)
+        return replace(self, labels=tuple(names), targets=self.targets[:, columns])
+
+    def without(self, unreadable: Mapping[str, str], *, allowed: bool) -> Self:
+        """Leave out the `unreadable` images (each with its reason) if the user allows it, or else list them."""
+        if not unreadable:
+            return self
+        rest = self.select(~pd.Index(self.images).isin(list(unreadable)))
+        if not allowed or not len(rest):
+            lines = [f"{image}: {reason}" for image, reason in unreadable.items()]
+            remedy = "Replace them, or add --skip_unreadable true to leave them out" if len(rest) else "Replace them"
+            raise InputError(
+                f"{len(lines):,} of {len(self):,} images in {self.root} cannot be read:{listing(lines, 100)}\n"
+                f"{remedy}. `hma-monai inspect --json` lists every problem."
+            )
+        return replace(rest, skipped=self.skipped | dict(unreadable))
+
+    def fingerprint(self) -> str:
+        """Changes with the images' names, patients, splits or targets, but not when the folder moves."""
+        digest = hashlib.sha256(np.nan_to_num(self.targets, nan=-1).tobytes())
+        for column in (self.images, self.patients, self.splits):
+            digest.update("\0".join(column.tolist()).encode(errors="surrogateescape"))
+        return fingerprint(self.labels, digest.hexdigest())
+
+    def save_splits(self, path: Path) -> None:
+        """Write each image's patient and split. Skipped images follow, with the split "skipped"."""
+        used = pd.DataFrame({"image": self.images, "patient": self.patients, "split": self.splits})
+        skipped = pd.DataFrame({"image": list(self.skipped), "patient": "", "split": "skipped"})
+        write_csv(path, pd.concat([used, skipped]) if self.skipped else used)

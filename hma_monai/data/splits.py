@@ -1,0 +1,41 @@
+"""Dividing patients. Each gets a lot drawn from its own id, so the order of a table's rows never matters."""
+
+import hashlib
+
+import numpy as np
+import pandas as pd
+
+from .manifest import Manifest
+
+TEST_SHARE = 0.2
+
+
+def made_splits(patients: np.ndarray, seed: int) -> np.ndarray:
+    """A split per row. A patient keeps theirs when others are added or removed, so test patients stay unseen."""
+    codes, lots = _lots(patients, f"split {seed}")
+    return np.where(lots < TEST_SHARE, "test", "train")[codes]
+
+
+def patient_subset(manifest: Manifest, fraction: float, seed: int) -> np.ndarray:
+    """The rows of `fraction` of the patients, and at least one. A smaller subset lies within a larger one."""
+    places = _places(manifest.patients, f"subset {seed}")
+    return np.flatnonzero(places < max(1, round(fraction * (places.max(initial=-1) + 1))))
+
+
+def patient_folds(patients: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """A fold number per row. The folds' numbers of patients differ by at most one."""
+    return _places(patients, f"folds {seed}") % folds
+
+
+def _places(patients: np.ndarray, purpose: str) -> np.ndarray:
+    """For each row, its patient's place in a shuffled queue."""
+    codes, lots = _lots(patients, purpose)
+    return lots.argsort().argsort()[codes]
+
+
+def _lots(patients: np.ndarray, purpose: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's patient as an index, and for each patient a number in [0, 1)."""
+    codes, distinct = pd.factorize(np.asarray(patients, dtype=object))
+    texts = (f"{purpose} {patient}".encode(errors="surrogateescape") for patient in distinct)
+    digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
+    return codes, np.frombuffer(digests, "<u8") / 2.0**64

@@ -1,0 +1,149 @@
+"""A label table as people and spreadsheets save it, read as text with its row numbers."""
+
+import csv
+import io
+import itertools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..core.errors import InputError
+from .names import plain
+
+SUFFIXES = (".csv", ".tsv", ".xlsx")
+MAX_ROWS = 5_000_000
+MAX_BYTES = 1_000_000_000
+_LINES_TO_FIND_HEADER = 50
+
+
+@dataclass(frozen=True)
+class Column:
+    """Most columns hold a few distinct texts, so each text is kept, and parsed, once."""
+
+    path: Path
+    title: str
+    rows: np.ndarray
+    """Row numbers as a spreadsheet shows them."""
+    codes: np.ndarray
+    texts: list[str]
+
+    def parse(self, meaning: Callable[[str], Any], dtype: Any = object) -> np.ndarray:
+        """`meaning` of each cell. A `ValueError` from it completes the sentence "'cell' …" in the message."""
+        meanings = []
+        for code, text in enumerate(self.texts):
+            try:
+                meanings.append(meaning(text))
+            except ValueError as error:
+                row = self.rows[np.argmax(self.codes == code)]
+                cell = f"'{text[:100]}'" if text else "an empty cell"
+                raise InputError(f"{self.path}, row {row}, column '{self.title}': {cell} {error}.") from None
+        return np.array(meanings, dtype)[self.codes]
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    rows: np.ndarray
+    columns: dict[str, Column]
+    """By `plain` title."""
+
+    def find(self, *titles: str) -> Column | None:
+        """The column with the first of `titles` that the table has."""
+        return next((self.columns[plain(title)] for title in titles if plain(title) in self.columns), None)
+
+    def require(self, *titles: str) -> Column:
+        if column := self.find(*titles):
+            return column
+        found = ", ".join(column.title for column in self.columns.values())
+        raise InputError(f"{self.path} has no column '{titles[0]}'. Its columns are: {found}.")
+
+
+def read_table(path: Path, image_titles: Collection[str]) -> Table:
+    """The table in `path`. Its header is the first row that has one of `image_titles`."""
+    wanted = {plain(title) for title in image_titles}
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f"it is over the limit of {MAX_BYTES / 1e9:g} GB")
+        cells = _read_cells(
+            _sheet_as_csv(path, wanted) if path.suffix.lower() == ".xlsx" else path.read_bytes(), wanted
+        )
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx.") from None
+    except Exception as error:  # a damaged workbook can fail in almost any way
+        reason = str(error).strip().removeprefix("Error tokenizing data. C error: ").rstrip(".")
+        raise InputError(f"Cannot read the table {path}: {reason}.") from error
+    return _tidy(path, cells)
+
+
+def _read_cells(content: bytes, wanted: set[str]) -> pd.DataFrame:
+    """Every cell from the header down, as text, indexed by row number."""
+    if max(content.count(b"\n"), content.count(b"\r")) > MAX_ROWS + 1:
+        raise ValueError(f"it is over the limit of {MAX_ROWS:,} rows")
+    if not (header := _find_header(content, wanted)):
+        raise ValueError("no row names the columns. One of them must be called 'image'")
+    above, delimiter, width = header
+    cells = pd.read_csv(
+        io.BytesIO(content), sep=delimiter, header=None, names=range(width), index_col=False, dtype=object,
+        na_filter=False, skip_blank_lines=False, skipinitialspace=True, encoding="utf-8-sig",
+    )  # fmt: skip
+    cells.index += 1
+    return cells.iloc[above:]
+
+
+def _find_header(content: bytes, wanted: set[str]) -> tuple[int, str, int] | None:
+    """How many rows lie above the header, the delimiter, and the most cells in a row."""
+    lines = list(itertools.islice(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig"), _LINES_TO_FIND_HEADER))
+    found = []
+    for delimiter in ",;\t|":
+        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        for above, row in enumerate(rows):
+            if wanted & set(map(plain, row)):
+                # A title that happens to be "Image" stands alone in its row.
+                found.append((sum(map(bool, row)) < 2, above, delimiter, max(map(len, rows))))
+    return min(found)[1:] if found else None
+
+
+def _sheet_as_csv(path: Path, wanted: set[str]) -> bytes:
+    sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
+    texts = {name: sheet.to_csv(header=False, index=False).encode() for name, sheet in sheets.items()}
+    tables = [name for name, text in texts.items() if _find_header(text, wanted)]
+    if len(tables) > 1:
+        raise ValueError(f"the sheets '{tables[0]}' and '{tables[1]}' both list images. Put all rows on one sheet")
+    return texts[tables[0]] if tables else b""
+
+
+def _tidy(path: Path, cells: pd.DataFrame) -> Table:
+    """Trim the cells, and drop empty rows, repeats of the header and columns without a title."""
+    titles = [title.strip() for title in cells.iloc[0]]
+    coded = []
+    filled, like_header = np.zeros(len(cells), bool), np.ones(len(cells), bool)
+    for place, title in enumerate(titles):
+        codes, distinct = pd.factorize(cells[place].to_numpy())
+        texts = np.array([text.strip() for text in distinct], object)
+        filled |= (texts != "")[codes]
+        like_header &= (texts == title)[codes]
+        coded.append((codes.astype(np.int32), texts))
+    keep = filled & ~like_header
+    rows = cells.index.to_numpy()[keep]
+    if not len(rows):
+        raise InputError(f"{path} has a header but no rows.")
+    columns: dict[str, Column] = {}
+    for place, (title, (codes, texts)) in enumerate(zip(titles, coded, strict=True)):
+        codes, used = pd.factorize(codes[keep])
+        column = Column(path, title or str(place + 1), rows, codes.astype(np.int32), texts[used].tolist())
+        if plain(title) in columns:
+            raise InputError(f"{path} has two columns called '{title}'. Remove or rename one.")
+        if title:
+            columns[plain(title)] = column
+        elif place and any(titles[:place]):  # an untitled first column is a row counter
+            column.parse(_nothing)
+    return Table(path, rows, columns)
+
+
+def _nothing(text: str) -> None:
+    if text:
+        raise ValueError("has no title above it. Name the column, or put quotes round cells that hold the delimiter")

@@ -1,0 +1,76 @@
+"""Decoding many images on all cores."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import TypeVar
+
+from tqdm import tqdm
+
+from ..core.errors import InputError
+from .images import UnreadableImage
+
+T = TypeVar("T")
+_MOST_PER_TASK = 32
+_FEWEST_FOR_PROCESSES = 256
+
+
+def map_files(work: Callable[[str], T], paths: Sequence[str], progress: str) -> Iterator[T | UnreadableImage]:
+    """`work(path)` for each path in order, or the error for a file that cannot be read."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    step = max(1, min(_MOST_PER_TASK, len(paths) // (4 * cores)))
+    starts = range(0, len(paths), step)
+    pending: deque[Future[list[T | UnreadableImage]]] = deque()
+    with _pool(cores, len(paths)) as pool, tqdm(total=len(paths), desc=progress, unit="image", delay=1) as bar:
+        try:
+            for start in starts:
+                pending.append(pool.submit(_attempt, work, paths[start : start + step]))
+                # Results wait in memory for their turn, so only a few tasks run ahead.
+                while len(pending) > (0 if start == starts[-1] else 2 * cores):
+                    results = pending.popleft().result()
+                    bar.update(len(results))
+                    yield from results
+        except BrokenExecutor:
+            raise InputError(
+                f"A decoder crashed or ran out of memory at or soon after {paths[bar.n]}. "
+                "Check those files, and run the same command again to continue."
+            ) from None
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _attempt(work: Callable[[str], T], paths: Sequence[str]) -> list[T | UnreadableImage]:
+    results: list[T | UnreadableImage] = []
+    for path in paths:
+        try:
+            results.append(work(path))
+        except UnreadableImage as error:
+            results.append(UnreadableImage(error.path, error.reason))  # without the traceback, which holds pixels
+    return results
+
+
+def _pool(cores: int, files: int) -> Executor:
+    """DICOM's decoders and the field finder hold the GIL, so large jobs get processes.
+
+    They are forked, as DataLoader's are: a spawned one would spend seconds importing the user's script and MONAI.
+    """
+    if files < _FEWEST_FOR_PROCESSES or sys.platform != "linux" or multiprocessing.current_process().daemon:
+        return ThreadPoolExecutor(cores)
+    return ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _follow_parent)
+
+
+def _follow_parent() -> None:
+    """Leave Ctrl-C to the parent, and end when it does: an orphan would hold the cache's lock for ever."""
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()

@@ -1,0 +1,1 @@
+"""Preprocessing for each modality, and the random views that training sees."""
