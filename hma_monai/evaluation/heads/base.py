@@ -1,0 +1,105 @@
+"""What every head is given, and what it gives back."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from ...core.settings import Settings
+from ...data.splits import patient_folds
+
+HeadName = Literal["linear", "sgd", "knn", "sngp", "heteroscedastic", "sngp_heteroscedastic", "fine_tune"]
+FEWEST_PATIENTS = 10
+"""With fewer patients in either class, held-out scores are too noisy to tune or calibrate a label on."""
+
+
+class HeadSettings(Settings):
+    head: HeadName = "linear"
+    """What is fitted on the backbone. `knn` holds patients' features, so it can be evaluated but not stored."""
+    folds: int = Field(5, ge=2)
+    """Parts that the training patients are cut into, to tune and calibrate on. Fine-tuning holds one back."""
+    penalty: PositiveFloat | None = None
+    """The probe's λ in Σ loss + λ/2·|w|², on standardised features; by default cross-validated for each label."""
+    epochs: PositiveInt = 10
+    """Passes over the training images for `sgd`, and the most for `fine_tune`."""
+    batch_size: PositiveInt | None = None
+    """Images per optimiser step, over all GPUs; by default 128 for `sgd` and 32 for `fine_tune`."""
+    learning_rate: PositiveFloat | None = None
+    """The peak rate; by default 0.001 × `batch_size` / 256 for `sgd`, and 0.00002 for `fine_tune`."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The labelled training images, and their division into folds of whole patients."""
+
+    targets: Tensor
+    """(images, labels): 0, 1, or NaN for unknown."""
+    patients: np.ndarray
+    fold_count: int = 5
+    seed: int = 0
+
+    @cached_property
+    def patient_count(self) -> int:
+        return len(np.unique(self.patients))
+
+    @cached_property
+    def folds(self) -> Tensor:
+        """(images,): the fold in which each image is held out."""
+        return torch.as_tensor(patient_folds(self.patients, self.fold_count, self.seed), device=self.targets.device)
+
+    @cached_property
+    def enough(self) -> Tensor:
+        """(labels,): whether a label has enough patients of both classes to be cross-validated."""
+        columns = self.targets.T.cpu().numpy()
+        fewest = [min(len(np.unique(self.patients[column == truth])) for truth in (0, 1)) for column in columns]
+        return torch.tensor(fewest, device=self.targets.device) >= FEWEST_PATIENTS
+
+    def held_out_rows(self) -> Iterator[tuple[int, Tensor]]:
+        """Each fold's number and its mask of rows; nothing if no label can be cross-validated."""
+        if self.enough.any():
+            for fold in self.folds.unique().tolist():
+                yield fold, self.folds == fold
+
+    def out_of_fold(self, predict: Callable[[int, Tensor], Tensor]) -> Tensor:
+        """(images, labels): `predict(fold, rows)` for each fold. NaN for the labels with too few patients."""
+        logits = torch.full_like(self.targets, torch.nan)
+        for fold, rows in self.held_out_rows():
+            logits[rows] = predict(fold, rows)
+        return logits.where(self.enough, torch.nan)
+
+    def generator(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self.seed)
+
+
+class Head(nn.Module):
+    """Built from its two sizes alone, so that a state dict restores it."""
+
+    def __init__(self, width: int, labels: int) -> None:
+        super().__init__()
+
+    def fit(self, features: Tensor, examples: Examples, settings: HeadSettings) -> Tensor:
+        """Learn from all examples. Return (images, labels) logits, each from a head that never saw that patient."""
+        raise NotImplementedError
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """(images, width) to logits, and their variance over the heads that would fit as well: (images, labels)."""
+        raise NotImplementedError
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Element by element, in nats; 0 where the target is NaN."""
+    return F.binary_cross_entropy_with_logits(logits, targets.nan_to_num(), reduction="none") * targets.isfinite()
+
+
+def blank_linear(width: int, outputs: int) -> nn.Linear:
+    """A layer of zeros that is filled by fitting, and whose making draws nothing from torch's global generator."""
+    layer = nn.utils.skip_init(nn.Linear, width, outputs).requires_grad_(False)
+    layer.weight.zero_()
+    layer.bias.zero_()
+    return layer

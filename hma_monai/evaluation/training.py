@@ -1,0 +1,124 @@
+"""The classifier bundles' `train`: fit, score on the test split, and leave a complete bundle."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ..core import stored
+from ..core.distributed import on_main_rank, say, select_device
+from ..core.files import replacing
+from ..core.runs import claiming_output
+from ..data.manifest import Manifest
+from ..data.policy import TablePolicy
+from ..metrics.predictions import Provenance
+from ..metrics.scores import METRICS, auprc, auroc, ece, nll
+from ..metrics.settings import MetricSettings
+from ..reporting.console import headline
+from ..reporting.evaluation import EVALUATION_FILES, write_evaluation
+from ..reporting.wording import interval, number
+from .backbones import Backbones, BackboneSettings, load_backbones
+from .describing import fit_notes, size_of, training_facts
+from .images import SKIPPED, ImageSet, load_images, write_skipped
+from .learner import Fit, FitSettings, Learner
+from .model import TITLES, Model, require_storable, save_model
+from .results import scored
+from .tables import DataSettings
+
+SPLITS = "splits.csv"
+TRAINING_KEYS = "training_images.npy"
+"""The cache keys of the training images, so that they are never scored. Like `SPLITS`, no part of a shared bundle."""
+_CARD_METRICS = {"auroc": auroc, "auprc": auprc, "ece": ece, "nll": nll}
+Scores = dict[str, dict[str, dict[str, str]]]
+
+
+class TrainingSettings(FitSettings, BackboneSettings, MetricSettings, DataSettings):
+    """The keys of `train.json`."""
+
+
+class ClassifierTrainer:
+    def __init__(self, settings: TrainingSettings, dataset: Manifest, max_epochs: int) -> None:
+        require_storable(settings.head)
+        self.settings, self.dataset = settings.model_copy(update={"epochs": max_epochs}), dataset
+
+    def run(self) -> Model:
+        settings, device = self.settings, select_device(self.settings.device)
+        backbones = load_backbones(settings.backbone, settings, settings.ensemble, settings.seed)
+        inputs = {"data": self.dataset.fingerprint(), "backbones": backbones.identity()}
+        writes = [*stored.BUNDLE_FILES, *EVALUATION_FILES, SPLITS, SKIPPED, TRAINING_KEYS]
+        with claiming_output(settings, "classifier training", inputs, writes):
+            images = load_splits(self.dataset, backbones, settings)
+            training, test = images.split("train"), images.split("test")
+            learner = Learner(backbones.encoders, training, settings, device, settings.cache_dir)
+            fit = learner.fit(seed=settings.seed)
+            model = Model(
+                classifier=fit.classifier,
+                labels=self.dataset.labels,
+                preprocessing=backbones.preprocessing,
+                table_policy=settings.part(TablePolicy).model_dump(exclude={"skip_unreadable"}),
+                training_fingerprint=self.dataset.split("train").fingerprint(),
+                facts=training_facts(training.manifest, backbones, settings, settings.seed),
+                notes=tuple(fit_notes(fit, self.dataset.labels)),
+            )
+            notes = (*model.notes, *write_skipped(settings.output_dir, [images.manifest]))
+            for note in notes:
+                say(note)
+            scores = _held_out_scores(fit, training.manifest)
+            if np.isfinite(test.manifest.targets).any():
+                scores = self._test_scores(learner, model, test, notes, backbones) | scores
+            on_main_rank(lambda: self._save(model, scores, images))
+        say(f"The classifier is in {settings.output_dir}")
+        return model
+
+    def _test_scores(
+        self, learner: Learner, model: Model, test: ImageSet, notes: tuple[str, ...], backbones: Backbones
+    ) -> Scores:
+        settings, classifier = self.settings, model.classifier
+        result = scored(learner.predict(classifier, test), classifier.readout, model.labels, test.manifest)
+        provenance = Provenance(
+            title=TITLES[settings.modality],
+            facts=model.facts,
+            weights=backbones.named_hashes("Backbone"),
+            notes=notes,
+            settings=settings.model_dump(),
+        )
+        metrics = on_main_rank(lambda: write_evaluation(settings.output_dir, [result], provenance, settings))
+        say(headline(metrics))
+        return {f"On the test split ({size_of(test.manifest)}), with 95% intervals:": _cells(metrics)}
+
+    def _save(self, model: Model, scores: Scores, images: ImageSet) -> None:
+        folder = self.settings.output_dir
+        save_splits(folder, self.dataset, images.manifest)
+        with replacing(folder / TRAINING_KEYS) as path:
+            np.save(path, images.split("train").pixels.keys)
+        save_model(folder, model, scores)
+
+
+def load_splits(dataset: Manifest, backbones: Backbones, settings: DataSettings) -> ImageSet:
+    """The training and test images together, so that all unreadable ones are found before any work starts."""
+    used = dataset.select(dataset.splits != "valid")
+    return load_images(
+        used, backbones.preprocessing, backbones.image_size, settings.cache_dir, settings.skip_unreadable
+    )
+
+
+def save_splits(folder: Path, dataset: Manifest, readable: Manifest) -> None:
+    dataset.without(readable.skipped, allowed=True).save_splits(folder / SPLITS)
+
+
+def _cells(metrics: pd.DataFrame) -> dict[str, dict[str, str]]:
+    cells: dict[str, dict[str, str]] = {}
+    for row in metrics[metrics["metric"].isin(_CARD_METRICS)].to_dict("records"):
+        text = f"{number(row['value'])} ({interval(row)})".removesuffix(" ()")
+        cells.setdefault(row["label"], {})[METRICS[row["metric"]].title] = text
+    return cells
+
+
+def _held_out_scores(fit: Fit, training: Manifest) -> Scores:
+    logits = fit.held_out.numpy()
+    if np.isnan(logits).all():
+        return {}
+    truth = np.where(np.isfinite(logits), training.targets, np.nan)
+    values = {METRICS[name].title: score(np.nan_to_num(logits), truth) for name, score in _CARD_METRICS.items()}
+    caption = "On held-out training patients. Tuning and calibration used these too, so the scores are a little kind:"
+    return {caption: pd.DataFrame(values, training.labels).map(number).to_dict("index")}
