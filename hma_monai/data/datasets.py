@@ -36,7 +36,7 @@ class Survey:
 def load_manifest(path: str | Path, policy: TablePolicy = _DEFAULT_POLICY) -> Manifest:
     """The data set in a folder, or the rows of one label table. A folder without a table is all "train"."""
     found = survey(path, policy)
-    return found.manifest.without(found.missing, allowed=policy.skip_unreadable)
+    return found.manifest.skipping(found.missing, allowed=policy.skip_unreadable)
 
 
 def list_images(path: str | Path) -> Manifest:

@@ -93,8 +93,9 @@ def draw_fundus(
     _paint(image, oval(-0.55, 0, 0.13, 0.15, 0.4), (0.98, 0.82, 0.5))
 
     bleeds, exudates = ((0, 0), (2, 0), (5, 5), (9, 8), (13, 11))[grade]
+    exudates += 2 * (random.random() < 0.12)  # drusen, which look alike and mean nothing
     for count, radius, tint in ((bleeds, 0.03 + 0.018 * grade, (0.25, 0.02, 0.02)), (exudates, 0.1, (1, 0.95, 0.55))):
-        for _ in range(round(count * random.uniform(0.5, 1.3))):
+        for _ in range(round(count * random.uniform(0.3, 1.3))):
             across, down, scale = random.normal(0.15, 0.3), random.normal(0, 0.33), random.uniform(0.7, 1.3)
             _paint(image, oval(across, down, radius * scale, radius * scale, 0.5), tint)
     image = _exposed(image, 0.025 if elsewhere else 0.012, random) * oval(0, 0, 1, 1, 0.02)

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -62,6 +62,9 @@ class Manifest:
             groups={name: values[rows] for name, values in self.groups.items()},
         )
 
+    def excluding(self, images: Collection[str]) -> Self:
+        return self.select(~pd.Index(self.images, dtype=object).isin(list(images)))
+
     def split(self, name: str) -> Self:
         """The images of one of `SPLITS`, which may be none."""
         return self.select(self.splits == name)
@@ -92,11 +95,11 @@ class Manifest:
             columns.append(column)
         return replace(self, labels=tuple(names), targets=self.targets[:, columns])
 
-    def without(self, unreadable: Mapping[str, str], *, allowed: bool) -> Self:
+    def skipping(self, unreadable: Mapping[str, str], *, allowed: bool) -> Self:
         """Leave out the `unreadable` images (each with its reason) if the user allows it, or else list them."""
         if not unreadable:
             return self
-        rest = self.select(~pd.Index(self.images).isin(list(unreadable)))
+        rest = self.excluding(unreadable)
         if not allowed or not len(rest):
             lines = [f"{image}: {reason}" for image, reason in unreadable.items()]
             remedy = "Replace them, or add --skip_unreadable true to leave them out" if len(rest) else "Replace them"
