@@ -22,7 +22,7 @@ def subgroup_table(results: Sequence[Predictions], scoring: Scoring) -> pd.DataF
     rows = []
     for result in results:
         for group, values in result.groups.items():
-            if len(known := np.setdiff1d(values, [""])) > 1:
+            if len(known := np.setdiff1d(values, ["unknown"])) > 1:
                 for value in known:
                     rows += scoring.rows(result.select(values == value), group=group, subgroup=value)
     return pd.DataFrame(rows)

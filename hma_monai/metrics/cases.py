@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from scipy.sparse import coo_array
+from scipy.sparse import csr_array
 from scipy.special import expit
 
 
@@ -74,9 +74,9 @@ class Cases:
         """(resamples,) from one value per image."""
         return self.sum(values) / self.size
 
-    def sum_by(self, bins: np.ndarray, values: np.ndarray, length: int) -> np.ndarray:
-        """(length, resamples) from one bin and one value per image."""
-        return coo_array((values, (bins, self.patients)), (length, len(self.counts))).tocsr() @ self.counts
+    def by_patient(self, bins: np.ndarray, values: np.ndarray, length: int) -> csr_array:
+        """(length, patients) from one bin and one value per image. Times `counts`, it is each bin's sum."""
+        return csr_array((values, (bins, self.patients)), (length, len(self.counts)))
 
     @cached_property
     def ranking(self) -> tuple[np.ndarray, np.ndarray]:
@@ -86,7 +86,7 @@ class Cases:
         reaches, or to an extra level at the bottom. Rare findings therefore make short arrays.
         """
         levels, length = self._levels
-        both = self.sum_by(levels + length * self.truth, np.ones(len(levels)), 2 * length)
+        both = self.by_patient(levels + length * self.truth, np.ones(len(levels)), 2 * length) @ self.counts
         return both[length:], both[:length]
 
     @cached_property
@@ -95,7 +95,7 @@ class Cases:
         levels, _ = self._levels
         tied = ~self.truth & np.isin(self.logits, self.logits[self.truth])
         shared, bins = np.unique(levels[tied], return_inverse=True)
-        negatives = coo_array((np.ones(len(bins)), (bins, self.patients[tied])), (len(shared), len(self.counts)))
+        negatives = csr_array((np.ones(len(bins)), (bins, self.patients[tied])), (len(shared), len(self.counts)))
         return (self.ranking[0][shared] * (negatives @ self.counts)).sum(0)
 
     @cached_property

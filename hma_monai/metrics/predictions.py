@@ -37,7 +37,7 @@ class Predictions:
     truth: np.ndarray | None = None
     """(N, L): 0, 1, or NaN where it is ignored."""
     groups: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """(N,) texts for each of sex, age and so on; "" where unknown."""
+    """(N,) texts for each of sex, age and so on; "unknown" where there is none."""
 
     thresholds: np.ndarray | None = None
     """(L,): the probability from which an image is called positive."""

@@ -15,10 +15,12 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.sparse import csr_array
 
 from .cases import Cases
 
 CALIBRATION_BINS = 15
+_STANDARD_ERRORS = 2
 Formula = Callable[[Cases], np.ndarray]
 
 
@@ -31,6 +33,11 @@ class Metric:
     needs_sets: bool = False
     limits: Formula | None = None
     """For a biased metric: to (2, resamples), whose percentiles replace the formula's at each end of the interval."""
+
+    @property
+    def heading(self) -> str:
+        """The title, with an arrow to the better side."""
+        return f"{self.title} {'↑' if self.better == 'higher' else '↓'}"
 
     @property
     def definition(self) -> str:
@@ -94,22 +101,28 @@ def calibration_bins(probabilities: np.ndarray) -> np.ndarray:
     return np.searchsorted(np.arange(1, CALIBRATION_BINS) / CALIBRATION_BINS, probabilities, side="right")
 
 
+def _residuals(cases: Cases) -> csr_array:
+    return cases.by_patient(calibration_bins(cases.probabilities), cases.truth - cases.probabilities, CALIBRATION_BINS)
+
+
 def _calibration_gaps(cases: Cases) -> np.ndarray:
     """(bins, resamples): each bin's share of the images × (mean truth − mean probability)."""
-    residuals = cases.truth - cases.probabilities
-    return cases.sum_by(calibration_bins(cases.probabilities), residuals, CALIBRATION_BINS) / cases.size
+    return _residuals(cases) @ cases.counts / cases.size
 
 
 def _ece_limits(cases: Cases) -> np.ndarray:
     """Noise in a gap can only add to ECE, and resampling adds it again, so plain percentiles lie too high.
 
-    They would never reach 0 for a perfect model, and can exclude the measured value. With gaps g measured with
-    errors e, the true ECE is at least Σ|g| − Σ|e| (the triangle inequality) and at most Σ|g| − Σ s·e for the true
-    gaps' signs s (convexity). The resamples supply e.
+    They would never reach 0 for a perfect model, and can exclude the measured value. We resample the error
+    instead. A gap g measured with error e adds |g + e| − |g| too much: at least sign(g)·e, and the more the nearer g
+    is to zero. For the lower end we therefore take each gap to be as small as its standard error allows.
     """
     gaps = _calibration_gaps(cases)
     measured, errors = gaps[:, :1], gaps - gaps[:, :1]
-    return np.abs(measured).sum() - np.stack([np.abs(errors).sum(0), (np.sign(measured) * errors).sum(0)])
+    margins = _STANDARD_ERRORS * np.sqrt(_residuals(cases).power(2).sum(1))[:, None] / cases.size[0]
+    smallest = np.sign(measured) * np.maximum(np.abs(measured) - margins, 0)
+    excess = np.stack([np.abs(smallest + errors) - np.abs(smallest), np.sign(measured) * errors])
+    return np.abs(measured).sum() - excess.sum(1)
 
 
 @metric("ECE", "lower", limits=_ece_limits)

@@ -64,6 +64,7 @@ class Scoring:
                 defined = [label for label in covers[name] if estimates[label].defined]
                 support = {
                     "n_labels": len(defined),
+                    "n_undefined": len(covers[name]) - len(defined),
                     "n_repeats": sum(any(repeat[label].defined for label in defined) for repeat in scored),
                 }
                 named = result.key | columns | {"label": name, "metric": metric}

@@ -14,7 +14,7 @@ from ..metrics.scores import METRICS, sensitivity, specificity
 from ..metrics.tables import MEAN, rows_of
 from .drawing import COLOURS, GUIDE, as_svg, house_style, label_axes, panels
 from .page import Chart
-from .wording import FEW_CASES, percent, result_name
+from .wording import FEW_CASES, labels_covered, percent, result_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -109,11 +109,14 @@ def efficiency_chart(metrics: pd.DataFrame, repeats: pd.DataFrame, names: Sequen
         _trend(axes, np.log10(rows["label_fraction"]), rows, COLOURS[0])
         if len(single := rows_of(repeats, label=MEAN, metric=name)):
             axes.plot(np.log10(single["label_fraction"]), single["value"], "x", color="#566070", zorder=1)
-        axes.set_xticks(np.log10(rows["label_fraction"]), [percent(share) for share in rows["label_fraction"]])
+        ticks = [f"{percent(row['label_fraction'])}{'*' * bool(labels_covered(row))}" for _, row in rows.iterrows()]
+        axes.set_xticks(np.log10(rows["label_fraction"]), ticks)
         label_axes(axes, "Training labels used", "", _TREND)
     caption = "Label efficiency, as means over labels, with 95% intervals over test patients."
     if len(repeats):
         caption += " A cross is one draw of the labelled patients; the line is their average."
+    if any(labels_covered(row) for _, row in metrics.iterrows() if row["metric"] in names):
+        caption += " * This mean leaves out labels that were undefined, so it is not comparable with the others."
     return Chart(name="label_efficiency", svg=as_svg(figure), caption=caption)
 
 

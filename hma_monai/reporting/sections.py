@@ -1,7 +1,7 @@
 """What an evaluation's report says, in the order in which a reviewer asks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -27,23 +27,33 @@ class Findings:
 
 
 def evaluation_sections(findings: Findings, scoring: Scoring) -> list[Section]:
+    # The scores of conformal sets have a section of their own, which keeps the other tables within the page.
+    about_sets, metrics = _split_off_sets(findings.metrics)
+    every_metric, findings = findings.metrics, replace(findings, metrics=metrics)
     return [
-        _summary(findings.metrics),
+        _summary(metrics),
         _by_label(findings),
         _calibration(findings.results),
+        _prediction_sets(about_sets),
         _other_sites(findings),
         _referral(findings),
         _label_efficiency(findings),
-        _subgroups(findings.subgroups),
-        definitions(findings.metrics, scoring),
+        _subgroups(_split_off_sets(findings.subgroups)[1]),
+        definitions(every_metric, scoring),
     ]
+
+
+def _split_off_sets(table: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
+    about_sets = table.get("metric", pd.Series()).isin([name for name in METRICS if METRICS[name].needs_sets])
+    return table[about_sets], table[~about_sets]
 
 
 def _labels(rows: pd.DataFrame) -> list[str]:
     return [label for label in rows["label"].unique() if label != MEAN]
 
 
-def _summary(metrics: pd.DataFrame) -> Section:
+def _means_table(metrics: pd.DataFrame) -> Table:
+    """A line per test set."""
     every = _labels(metrics)
     lines = []
     for key, rows in by_test_set(metrics):
@@ -54,9 +64,14 @@ def _summary(metrics: pd.DataFrame) -> Section:
         if (repeats := means["n_repeats"].max()) > 1:
             details.append(f"mean of {repeats} draws")
         lines.append((Cell(result_name(key), "; ".join(details)), means))
+    return metric_table("Test set", lines)
+
+
+def _summary(metrics: pd.DataFrame) -> Section:
+    every = _labels(metrics)
     scope = f"The label is {every[0]}." if len(every) == 1 else f"Each value is a mean over labels: {', '.join(every)}."
     text = f"{scope} Under each value is its 95% interval over patients. Arrows point to the better side."
-    return Section("Summary", [text, metric_table("Test set", lines)])
+    return Section("Summary", [text, _means_table(metrics)])
 
 
 def _by_label(findings: Findings) -> Section:
@@ -86,6 +101,14 @@ def _calibration(results: list[Predictions]) -> Section:
     return Section("Calibration", blocks)
 
 
+def _prediction_sets(metrics: pd.DataFrame) -> Section:
+    text = (
+        "For each label, a conformal set holds the answers that cannot be ruled out: positive, negative or both. Its "
+        "coverage is promised only for images like the training images, so it may fall at another site."
+    )
+    return Section("Prediction sets", [text, _means_table(metrics)] if len(metrics) else [])
+
+
 def _other_sites(findings: Findings) -> Section:
     blocks: list[Any] = []
     home = rows_of(findings.metrics, setting="id")
@@ -102,7 +125,7 @@ def _other_sites(findings: Findings) -> Section:
             )
     if len(findings.detection):
         blocks.append(_detection_table(findings.detection))
-    return Section("Unfamiliar images" if len(blocks) == 1 else "At another site", blocks)
+    return Section("At another site" if len(rows_of(findings.metrics, setting="ood")) else "Unfamiliar images", blocks)
 
 
 def _detection_table(detection: pd.DataFrame) -> Table:

@@ -8,9 +8,10 @@ import pandas as pd
 
 from ..metrics.scores import METRICS
 from .page import Cell, Table
-from .wording import FEW_CASES, interval, number
+from .wording import FEW_CASES, interval, labels_covered, number
 
 _FEW = "†"
+_CALLED_AT = {"accuracy": "at 0.5", "sensitivity": "at the threshold", "specificity": "at the threshold"}
 
 
 def metric_table(
@@ -21,32 +22,31 @@ def metric_table(
     names = [name for name in METRICS if any(name in scores for _, scores in records)]
     body = []
     for heading, scores in records:
-        labels = max(row["n_labels"] for row in scores.values())
-        values = [value_cell(scores[name], labels, heading.strong) if name in scores else Cell("") for name in names]
-        body.append([heading, _size_cell(next(iter(scores.values())), labels), *values])
+        values = [value_cell(scores[name], heading.strong) if name in scores else Cell("") for name in names]
+        body.append([heading, _size_cell(next(iter(scores.values()))), *values])
     note = f"{_FEW} Fewer than {FEW_CASES} positive or negative images: the intervals in this row are too narrow."
     return Table(
         caption=caption,
-        header=[Cell(corner), Cell("Images"), *map(metric_heading, names)],
+        header=[
+            Cell(corner),
+            Cell("Images"),
+            *(Cell(METRICS[name].heading, _CALLED_AT.get(name, "")) for name in names),
+        ],
         rows=body,
         note=note if any(row[1].detail.endswith(_FEW) for row in body) else "",
         folded=folded,
     )
 
 
-def metric_heading(name: str) -> Cell:
-    return Cell(f"{METRICS[name].title} {'↑' if METRICS[name].better == 'higher' else '↓'}")
-
-
-def value_cell(row: Mapping[str, Any], labels: int = 0, strong: bool = False) -> Cell:
-    """A value and its interval. A mean that covers fewer than `labels` labels says so."""
-    partial = f"\n{row['n_labels']} of {labels} labels" if 0 < row.get("n_labels", 0) < labels else ""
+def value_cell(row: Mapping[str, Any], strong: bool = False) -> Cell:
+    """A value and its interval. A mean that covers only some of the labels says so."""
+    detail = f"{interval(row)}\n{labels_covered(row)}".strip()
     undefined = bool(np.isnan(row["value"]))
-    return Cell(number(row["value"]), interval(row) + partial, strong=strong and not undefined, faint=undefined)
+    return Cell(number(row["value"]), detail, strong=strong and not undefined, faint=undefined)
 
 
-def _size_cell(row: Mapping[str, Any], labels: int) -> Cell:
-    if labels > 1:
+def _size_cell(row: Mapping[str, Any]) -> Cell:
+    if row["n_labels"] + row["n_undefined"] > 1:
         return Cell(f"{row['n_images']:,}")
     few = min(row["n_positive"], row["n_images"] - row["n_positive"]) < FEW_CASES
     return Cell(f"{row['n_images']:,}", f"{row['n_positive']:,} positive" + f" {_FEW}" * few)

@@ -11,9 +11,9 @@ FEW_CASES = 10
 
 
 def result_name(key: Mapping[str, Any]) -> str:
-    """From `setting`, `dataset` and `label_fraction`, such as "nih, 10% of the labels"."""
+    """From `setting`, `dataset` and `label_fraction`, such as "nih, 10% of training labels"."""
     kind = {"id": "in distribution", "ood": "out of distribution", "transfer": "transfer"}.get(key["setting"])
-    fraction = None if key["label_fraction"] == 1 and kind else f"{percent(key['label_fraction'])} of the labels"
+    fraction = None if key["label_fraction"] == 1 and kind else f"{percent(key['label_fraction'])} of training labels"
     return ", ".join(filter(None, [key["dataset"], kind, fraction]))
 
 
@@ -28,6 +28,12 @@ def number(value: float) -> str:
 def interval(row: Mapping[str, Any]) -> str:
     """From `ci_low` and `ci_high`; empty if there is none."""
     return "" if np.isnan(row["ci_low"]) else f"{row['ci_low']:.3f}–{row['ci_high']:.3f}"
+
+
+def labels_covered(row: Mapping[str, Any]) -> str:
+    """Such as "3 of 5 labels", for a mean that leaves some out; otherwise empty."""
+    defined, undefined = row.get("n_labels"), row.get("n_undefined")
+    return f"{defined} of {defined + undefined} labels" if defined and undefined else ""
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,0 +1,55 @@
+"""Reading a study's data and weights before its first run, so that a mistake costs seconds, not a pretraining."""
+
+from collections.abc import Sequence
+
+from ..core.files import fingerprint, write_text
+from ..data.phantoms import Site, write_phantoms
+from ..data.policy import TablePolicy
+from ..evaluation.backbones import load_backbones
+from ..evaluation.tables import load_for_scoring, load_labelled, require_labelled
+from ..networks.architecture import Architecture
+from ..networks.vit import VisionTransformer
+from ..networks.weights import start_from
+from .plan import Run
+from .settings import Study
+
+_LOCATIONS = {"dataset_dir", "ood_dirs", "backbone"}
+
+
+def write_synthetic_data(study: Study) -> None:
+    """Once only: images that were written again would miss the cache."""
+    assert study.phantoms is not None
+    sites: dict[Site, int] = {"home": study.phantoms, "elsewhere": study.phantoms // 3}
+    for folder, (site, images) in zip(study.data_folders, sites.items(), strict=True):
+        if not (done := folder / f".{study.modality}-{images}").exists():
+            write_phantoms(folder, study.modality, images=images, site=site)
+            write_text(done, "")
+
+
+def fingerprints(study: Study, evaluations: Sequence[Run]) -> list[str]:
+    """For each evaluation, a hash of everything that decides its results: keys, data and starting weights."""
+    data: dict[tuple[str, ...], list[tuple[str, str]]] = {}
+    hashes = []
+    for run in evaluations:
+        settings = run.settings
+        if settings.labels not in data:
+            data[settings.labels] = _read_data(study, run)
+        keys = settings.model_dump(mode="json", exclude=settings.incidental | _LOCATIONS)
+        backbones = [_recipe(member) for member in run.needs] or (
+            load_backbones(settings.backbone, settings, settings.ensemble, settings.seed).hashes
+        )
+        hashes.append(fingerprint(keys, data[settings.labels], backbones))
+    return hashes
+
+
+def _read_data(study: Study, run: Run) -> list[tuple[str, str]]:
+    home = load_labelled(run.settings)
+    require_labelled(home.split("test"), "test split")
+    others = [load_for_scoring(folder, home.labels, study.part(TablePolicy)) for folder in study.data_folders[1:]]
+    return [(manifest.name, manifest.fingerprint()) for manifest in (home, *others)]
+
+
+def _recipe(run: Run) -> dict[str, object]:
+    settings = run.settings
+    start = settings.init_weights and start_from(VisionTransformer(settings.part(Architecture)), settings.init_weights)
+    return settings.model_dump(mode="json", exclude=settings.incidental - {"max_steps"}) | {"start": start}
