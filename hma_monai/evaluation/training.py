@@ -103,7 +103,7 @@ def load_splits(dataset: Manifest, backbones: Backbones, settings: DataSettings)
 
 
 def save_splits(folder: Path, dataset: Manifest, readable: Manifest) -> None:
-    dataset.without(readable.skipped, allowed=True).save_splits(folder / SPLITS)
+    dataset.skipping(readable.skipped, allowed=True).save_splits(folder / SPLITS)
 
 
 def _cells(metrics: pd.DataFrame) -> dict[str, dict[str, str]]:
