@@ -35,7 +35,10 @@ def is_label(text: str) -> bool:
 def label(text: str) -> float:
     """1, 0, `UNCERTAIN`, or NaN for a blank."""
     if not is_label(text):
-        raise ValueError("is not a label. Use 1 or 0, yes or no, -1 for uncertain, or leave it empty")
+        raise ValueError(
+            "is not a label. Use 1 or 0, yes or no, -1 for uncertain, or leave it empty. "
+            "Call a column of grades 'grade'; put # before the title of a column that is not to be read"
+        )
     return _LABEL_WORDS.get(text.lower(), _number(text))
 
 
@@ -87,6 +90,6 @@ def age_band(text: str) -> str:
 def view(text: str) -> str:
     """AP, PA, lateral, or whatever else the table says."""
     word = plain(text)
-    if word in ("l", "ll", "rl") or word == "lat" or "lateral" in word:
+    if word in ("l", "ll", "rl", "lat") or "lateral" in word:
         return "lateral"
     return word.upper() if word in ("ap", "pa") else text.lower() or UNKNOWN

@@ -1,5 +1,6 @@
 """From a path to a manifest: which data set lies there, and where its images are."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,10 +9,11 @@ import numpy as np
 
 from ..core.errors import InputError
 from . import tables
-from .folders import identical_files, is_image, is_stray, locate, walk
+from .folders import identical_files, is_image, is_stray, locate, stem, walk
 from .formats import FORMATS, NIH_LISTS, OWN, Format
 from .manifest import Manifest
 from .medmnist import read_medmnist
+from .names import listing
 from .policy import TablePolicy
 from .rows import Rows, build_manifest, join
 from .tables import Table, read_table
@@ -36,7 +38,7 @@ class Survey:
 def load_manifest(path: str | Path, policy: TablePolicy = _DEFAULT_POLICY) -> Manifest:
     """The data set in a folder, or the rows of one label table. A folder without a table is all "train"."""
     found = survey(path, policy)
-    return found.manifest.skipping(found.missing, allowed=policy.skip_unreadable)
+    return found.manifest.without(found.missing, allowed=policy.skip_unreadable)
 
 
 def list_images(path: str | Path) -> Manifest:
@@ -62,13 +64,12 @@ def survey(path: str | Path, policy: TablePolicy = _DEFAULT_POLICY) -> Survey:
     if main.suffix.lower() == ".npz":
         return Survey(build_manifest(read_medmnist(main), root, "medmnist", policy))
     format, rows = read_rows(main, whole_folder=path.is_dir())
-    files = locate(root, rows.images.tolist(), format.image_folders)
+    files = locate(root, rows.images.tolist(), rows.place, format.image_folders)
     missing = {rows.images[row]: f"no such file ({rows.place(row)})" for row, file in enumerate(files) if not file}
-    rows.images = np.array([file or name for file, name in zip(files, rows.images, strict=True)], object)
+    found = [file or name for file, name in zip(files, rows.images, strict=True)]
     if rows.patients is None and rows.splits is None:
-        # Copies of one file are one patient, or the split that we make could test on a training image.
-        original = {copy: group[0] for group in identical_files(root, rows.images) for copy in group}
-        rows.patients = np.array([original.get(image, image) for image in rows.images], object)
+        rows.patients = _stand_in_patients(root, rows.images.tolist(), found)
+    rows.images = np.array(found, object)
     manifest = build_manifest(rows, root, format.name, policy)
     kept = set(manifest.images.tolist()) if missing else set()
     return Survey(manifest, {image: why for image, why in missing.items() if image in kept}, rows.unused_columns)
@@ -96,6 +97,17 @@ def read_rows(main: Path, *, whole_folder: bool) -> tuple[Format, Rows]:
                 rows.splits = np.full(len(rows.images), split, object)
             parts.append(rows)
     return format, join(parts)
+
+
+def _stand_in_patients(root: Path, names: list[str], files: list[str]) -> np.ndarray:
+    """Each image is a patient, and copies of one file are the same one, or we might test on a training image.
+
+    The patient's name is the table's, without extension, so a converted copy of the data set is split alike.
+    """
+    patient_of = {file: stem(name.lower()) for file, name in sorted(zip(files, names, strict=True))}
+    for copies in identical_files(root, files):
+        patient_of |= dict.fromkeys(copies, min(patient_of[copy] for copy in copies))
+    return np.array([patient_of[file] for file in files], object)
 
 
 def _read(path: Path) -> Table:
@@ -157,6 +169,10 @@ def _unclear(folder: Path, paths: Sequence[Path]) -> InputError:
 
 
 def _unlabelled(root: Path, files: list[str]) -> Manifest:
+    if garbled := [ascii(file) for file in files if re.search("[\ud800-\udfff]", file)]:
+        raise InputError(
+            f"Some file names in {root} are not UTF-8, so no table can hold them. Rename:{listing(garbled)}"
+        )
     images = np.array(files, str)
     return Manifest(
         root=root,

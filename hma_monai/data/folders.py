@@ -64,10 +64,13 @@ def stem(name: str) -> str:
     return name.removesuffix(".gz").rpartition(".")[0] if name.endswith(SUFFIXES) else name
 
 
-def locate(root: Path, names: Sequence[str], preferred_folders: Sequence[str] = ()) -> list[str | None]:
+def locate(
+    root: Path, names: Sequence[str], place: Callable[[int], str], preferred_folders: Sequence[str]
+) -> list[str | None]:
     """The file that each of a table's `names` means, relative to `root`; None where there is none.
 
     A name may leave out leading folders, or differ from its file in extension, case or the encoding of accents.
+    `place` says where the user finds a row.
     """
     inside = f"{root}/"
     files = [
@@ -82,7 +85,7 @@ def locate(root: Path, names: Sequence[str], preferred_folders: Sequence[str] = 
         if files[row] is None and (fitting := index.fitting(name, preferred_folders)):
             files[row] = fitting[0]
             if len(fitting) > 1:
-                ambiguous.append(f"'{name}' fits {fitting[0]} and {fitting[1]}")
+                ambiguous.append(f"'{name}' fits {fitting[0]} and {fitting[1]} ({place(row)})")
     if ambiguous:
         raise InputError(
             f"Some images in {root} fit more than one file:{listing(ambiguous)}\n"

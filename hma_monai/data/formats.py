@@ -23,7 +23,7 @@ _GROUPS = {
     "age": (cells.age_band, ("age", "patient age")),
     "view": (cells.view, ("view", "view position", "AP/PA", "Frontal/Lateral")),
 }
-_CHEXPERT_PATH = re.compile(r"(?:^|/)((?:[^/]+/)?(patient\d+)/.+)", re.IGNORECASE)
+_CHEXPERT_PATH = re.compile(r"(?:^|/)((?:[^/]+/)?patient\d+/study\d+/.+)", re.IGNORECASE)
 _LIKE_A_PATIENT = re.compile(r"patient|subject|person|participant|mrn|^case|^(p|pat|pt)?id$")
 
 
@@ -32,8 +32,8 @@ class Format:
     name: str
     image_titles: tuple[str, ...]
     """What the image column may be called."""
-    marks: tuple[str, ...] = ()
-    """Other columns, one of which tells this format from the next."""
+    resembles: Callable[[Table], object] = bool
+    """Tells this format from a later one whose image column has the same title."""
     read: Callable[[Table], Rows]
     tables: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """For each split, the names (without extension) that its table may have, the preferred one first."""
@@ -41,7 +41,7 @@ class Format:
     """Where to take an image from if several folders have a file of its name."""
 
     def fits(self, table: Table) -> bool:
-        return bool(table.find(*self.image_titles) and (not self.marks or table.find(*self.marks)))
+        return bool(table.find(*self.image_titles) and self.resembles(table))
 
 
 def _groups(table: Table) -> dict[str, np.ndarray]:
@@ -59,18 +59,17 @@ def _chexpert(table: Table) -> Rows:
             return match[1]
         raise ValueError("names no patient, as train/patient00001/study1/view1_frontal.jpg does")
 
-    images = table.require("Path").parse(image)
-    groups = _groups(table)
-    if "view" not in groups:  # the test table tells only by its file names
-        groups["view"] = np.array(["lateral" if "lateral" in name.lower() else cells.UNKNOWN for name in images])
-    return Rows(
-        images=images,
-        patients=np.array([name[name.lower().index("patient") :].partition("/")[0].lower() for name in images], object),
-        labels={
-            name: column.parse(cells.label, np.float32) for name in CHEXPERT_LABELS if (column := table.find(name))
-        },
-        groups=groups,
-    )
+    rows = _own(table, image)
+    rows.patients = np.array([name.lower().rpartition("/study")[0].rpartition("/")[2] for name in rows.images], object)
+    if "view" not in rows.groups:  # the test table tells only by its file names
+        views = ["lateral" if "lateral" in name.lower() else cells.UNKNOWN for name in rows.images]
+        rows.groups["view"] = np.array(views, object)
+    return rows
+
+
+def _has_chexpert_paths(table: Table) -> bool:
+    paths = table.require("Path").texts[:10]
+    return not table.find(*_PATIENT) and any(_CHEXPERT_PATH.search(path.replace("\\", "/")) for path in paths)
 
 
 def _nih(table: Table) -> Rows:
@@ -147,7 +146,7 @@ def _aptos(table: Table) -> Rows:
     )
 
 
-def _own(table: Table) -> Rows:
+def _own(table: Table, image_name: Callable[[str], str] = cells.image) -> Rows:
     image, patient, split, grade = table.require(*_IMAGE), table.find(*_PATIENT), table.find(*_SPLIT), table.find(GRADE)
     described = {plain(title) for _, titles in _GROUPS.values() for title in titles}
     labels = {GRADE: grade.parse(cells.grade, np.float32)} if grade else {}
@@ -163,7 +162,7 @@ def _own(table: Table) -> Rows:
         else:
             labels[name] = column.parse(cells.label, np.float32)
     return Rows(
-        images=image.parse(cells.image),
+        images=image.parse(image_name),
         patients=patient.parse(cells.identifier) if patient and any(patient.texts) else None,
         splits=split.parse(cells.split) if split and any(split.texts) else None,
         labels=labels,
@@ -201,7 +200,7 @@ FORMATS = (
     Format(
         name="chexpert",
         image_titles=("Path",),
-        marks=("Enlarged Cardiomediastinum", "Frontal/Lateral"),
+        resembles=_has_chexpert_paths,
         read=_chexpert,
         tables={"train": ("train", "train_cheXbert"), "valid": ("valid",), "test": ("test_labels", "test")},
     ),
@@ -215,7 +214,7 @@ FORMATS = (
     Format(
         name="eyepacs",
         image_titles=("image",),
-        marks=("level",),
+        resembles=lambda table: table.find("level") and not table.find(GRADE, *_PATIENT),
         read=_eyepacs,
         tables={"train": ("trainLabels",), "test": ("retinopathy_solution",)},
         image_folders=("train", "test"),

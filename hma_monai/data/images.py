@@ -1,6 +1,7 @@
 """The one image reader, for training, inference and serving."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -84,7 +85,7 @@ def _read_with_pillow(path: str, at_least: int | None) -> Image.Image | np.ndarr
         check_size(*picture.size, frames=_full_pages(picture))
         if at_least:
             picture.draft(None, (at_least, at_least))
-        deep_colour = picture.mode in ("RGB", "RGBA") and ";16" in str(picture.tile[:1] and picture.tile[0].args)
+        deep_colour = picture.mode in ("RGB", "RGBA") and re.search(";16[BLN]", str(picture.tile))
         white_is_zero = picture.format == "TIFF" and picture.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
         ImageOps.exif_transpose(picture, in_place=True)
     if deep_colour:

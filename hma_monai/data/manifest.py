@@ -81,7 +81,9 @@ class Manifest:
     def with_labels(self, names: Sequence[str]) -> Self:
         """Only the labels `names`, in that order and spelling."""
         if names and not self.labels:
-            raise InputError(f"{self.root} has no labels. Add a labels.csv with `image` and a 0/1 column per label.")
+            raise InputError(
+                f"{self.root} has no labels. It needs a labels.csv with a 0/1 column per label, or `grade`."
+            )
         column_of = {label_key(label): column for column, label in enumerate(self.labels)}
         columns: list[int] = []
         for name in names:
@@ -95,7 +97,7 @@ class Manifest:
             columns.append(column)
         return replace(self, labels=tuple(names), targets=self.targets[:, columns])
 
-    def skipping(self, unreadable: Mapping[str, str], *, allowed: bool) -> Self:
+    def without(self, unreadable: Mapping[str, str], *, allowed: bool) -> Self:
         """Leave out the `unreadable` images (each with its reason) if the user allows it, or else list them."""
         if not unreadable:
             return self
@@ -113,7 +115,7 @@ class Manifest:
         """Changes with the images' names, patients, splits or targets, but not when the folder moves."""
         digest = hashlib.sha256(np.nan_to_num(self.targets, nan=-1).tobytes())
         for column in (self.images, self.patients, self.splits):
-            digest.update("\0".join(column.tolist()).encode(errors="surrogateescape"))
+            digest.update("\0".join(column.tolist()).encode())
         return fingerprint(self.labels, digest.hexdigest())
 
     def save_splits(self, path: Path) -> None:

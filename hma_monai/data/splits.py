@@ -36,6 +36,6 @@ def _places(patients: np.ndarray, purpose: str) -> np.ndarray:
 def _lots(patients: np.ndarray, purpose: str) -> tuple[np.ndarray, np.ndarray]:
     """Each row's patient as an index, and for each patient a number in [0, 1)."""
     codes, distinct = pd.factorize(np.asarray(patients, dtype=object))
-    texts = (f"{purpose} {patient}".encode(errors="surrogateescape") for patient in distinct)
+    texts = (f"{purpose} {patient}".encode() for patient in distinct)
     digests = b"".join(hashlib.blake2b(text, digest_size=8).digest() for text in texts)
     return codes, np.frombuffer(digests, "<u8") / 2.0**64

@@ -87,7 +87,7 @@ def _read_cells(content: bytes, wanted: set[str]) -> pd.DataFrame:
         raise ValueError("no row names the columns. One of them must be called 'image'")
     above, delimiter, width = header
     cells = pd.read_csv(
-        io.BytesIO(content), sep=delimiter, header=None, names=range(width), index_col=False, dtype=object,
+        io.BytesIO(content), sep=delimiter, header=None, names=range(width), dtype=object,
         na_filter=False, skip_blank_lines=False, skipinitialspace=True, encoding="utf-8-sig",
     )  # fmt: skip
     cells.index += 1

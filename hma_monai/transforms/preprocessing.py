@@ -77,4 +77,4 @@ def cached_pixels(
     )
     pixels, reasons = store.fetch(manifest.paths())
     unreadable = {str(manifest.images[row]): reason for row, reason in reasons.items()}
-    return manifest.skipping(unreadable, allowed=skip_unreadable), pixels
+    return manifest.without(unreadable, allowed=skip_unreadable), pixels
