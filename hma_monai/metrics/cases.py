@@ -85,20 +85,24 @@ class Cases:
         A level is a distinct logit of a positive image. A negative one belongs to the highest level that it
         reaches, or to an extra level at the bottom. Rare findings therefore make short arrays.
         """
-        levels, length = self._levels
+        levels, distinct = self._levels
+        length = len(distinct) + 1
         both = self.by_patient(levels + length * self.truth, np.ones(len(levels)), 2 * length) @ self.counts
         return both[length:], both[:length]
 
     @cached_property
     def tied_pairs(self) -> np.ndarray:
         """(resamples,): the pairs of a positive and a negative image with the same logit."""
-        levels, _ = self._levels
-        tied = ~self.truth & np.isin(self.logits, self.logits[self.truth])
+        levels, distinct = self._levels
+        tied = ~self.truth & (self.logits == np.append(np.nan, distinct)[levels])
+        if not tied.any():
+            return np.zeros(self.counts.shape[1])
         shared, bins = np.unique(levels[tied], return_inverse=True)
         negatives = csr_array((np.ones(len(bins)), (bins, self.patients[tied])), (len(shared), len(self.counts)))
         return (self.ranking[0][shared] * (negatives @ self.counts)).sum(0)
 
     @cached_property
-    def _levels(self) -> tuple[np.ndarray, int]:
+    def _levels(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each image's level, and the logits of the levels from 1 on."""
         distinct = np.unique(self.logits[self.truth])
-        return np.searchsorted(distinct, self.logits, side="right"), len(distinct) + 1
+        return np.searchsorted(distinct, self.logits, side="right"), distinct

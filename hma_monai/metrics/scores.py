@@ -37,7 +37,7 @@ class Metric:
     @property
     def heading(self) -> str:
         """The title, with an arrow to the better side."""
-        return f"{self.title} {'↑' if self.better == 'higher' else '↓'}"
+        return f"{self.title}\N{NO-BREAK SPACE}{'↑' if self.better == 'higher' else '↓'}"
 
     @property
     def definition(self) -> str:
@@ -57,7 +57,12 @@ def metric(
     title: str, better: Literal["higher", "lower"], *, needs_sets: bool = False, limits: Formula | None = None
 ) -> Callable[[Formula], Metric]:
     """Enter a formula in `METRICS`, under its own name."""
-    return lambda formula: METRICS.setdefault(formula.__name__, Metric(formula, title, better, needs_sets, limits))
+
+    def register(formula: Formula) -> Metric:
+        METRICS[formula.__name__] = Metric(formula, title, better, needs_sets, limits)
+        return METRICS[formula.__name__]
+
+    return register
 
 
 @metric("AUROC", "higher")

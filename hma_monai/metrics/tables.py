@@ -1,7 +1,7 @@
 """Metrics with their intervals, as tables with a row per label and metric."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class Scoring:
     """Which rows a table has."""
 
     settings: MetricSettings
-    metrics: tuple[str, ...] = tuple(METRICS)
+    metrics: tuple[str, ...] = field(default_factory=lambda: tuple(METRICS))
     summaries: tuple[Summary, ...] = (Summary(MEAN),)
 
     def estimates(self, result: Predictions) -> dict[str, dict[str, Estimate]]:

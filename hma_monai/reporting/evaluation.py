@@ -9,9 +9,9 @@ from ..core.files import write_csv
 from ..metrics.breakdowns import detection_table, referral_table, subgroup_table
 from ..metrics.predictions import Predictions, Provenance
 from ..metrics.settings import MetricSettings
-from ..metrics.tables import KEY, Scoring, group_repeats, metric_tables
+from ..metrics.tables import Scoring, group_repeats, metric_tables
 from .page import FIGURES, REPORT, write_page
-from .predictions import scored_table
+from .predictions import repeat_table, scored_table
 from .resamples import RESAMPLES, write_resamples
 from .sections import Findings, evaluation_sections
 
@@ -46,10 +46,8 @@ def write_scores(output_dir: Path, results: Sequence[Predictions], scoring: Scor
     """Write the predictions and their metrics. Return the content of `metrics.csv` and of `repeats.csv`."""
     groups = group_repeats(results)
     write_csv(output_dir / "predictions.csv", pd.concat([scored_table(first) for first, *_ in groups]))
-    # Later repeats share their patients and truth with the first.
-    if later := [scored_table(result) for _, *rest in groups for result in rest]:
-        columns = [*KEY, "repeat", "image", "label", "probability"]
-        write_csv(output_dir / "repeat_predictions.csv", pd.concat(later)[columns])
+    if later := [repeat_table(result) for _, *rest in groups for result in rest]:
+        write_csv(output_dir / "repeat_predictions.csv", pd.concat(later))
     metrics, repeats = metric_tables(results, scoring)
     write_resamples(output_dir, metrics, results, scoring.settings)
     return _write(output_dir / "metrics.csv", metrics), _write(output_dir / "repeats.csv", repeats)

@@ -50,3 +50,9 @@ def scored_table(result: Predictions) -> pd.DataFrame:
         patient=result.patient_ids.repeat(len(result.labels)),
         truth=pd.array(result.truth.ravel(), "Int8"),
     )
+
+
+def repeat_table(result: Predictions) -> pd.DataFrame:
+    """For a later repeat, whose patients and truth are those of the first."""
+    bare = Predictions(labels=result.labels, images=result.images, logits=result.logits)
+    return prediction_table(bare).assign(**result.key, repeat=result.repeat)

@@ -31,7 +31,7 @@ class Layout:
     """Metrics that have a column for the mean."""
 
     def columns(self, summary: pd.DataFrame) -> list[Column]:
-        """For each test set in turn. Its first column is the one that is compared with the baseline."""
+        """For each test set in turn. Its first column is compared with the baseline, and so is NLL beside ECE."""
         columns = []
         test_sets = by_test_set(rows_of(summary, setting=self.setting))
         for key, rows in test_sets:
@@ -45,7 +45,8 @@ class Layout:
             scores += [(METRICS[metric].title, MEAN, metric) for metric in self.means]
             suffix = f", {_short_name(key)}" if len(test_sets) > 1 or self.setting == "semi_supervised" else ""
             for index, (title, label, metric) in enumerate(scores):
-                columns.append(Column(title + suffix, key | {"label": label, "metric": metric}, paired=index == 0))
+                paired = index == 0 or (metric == "nll" and self.each_label == "ece")
+                columns.append(Column(title + suffix, key | {"label": label, "metric": metric}, paired))
         return columns
 
 

@@ -20,9 +20,10 @@ from .tables import write_table
 STUDY_FILES = ("runs.csv", "summary.csv", "differences.csv", "tables", FIGURES, REPORT)
 _READING = (
     "A cell is the mean ± standard deviation over seeds, and the best of a column is bold. Δ is the method minus its "
-    "baseline, with a 95% interval from resampling the same test patients for both: it compares these trained models. "
-    "“With seeds” adds the spread between seeds, and so compares the methods; it needs two seeds or more of each. "
-    "An interval that holds 0 shows no difference. Among many comparisons, one in twenty may miss 0 by chance."
+    "baseline, with two 95% intervals. The one in round brackets resamples the same test patients for both, and "
+    "compares these trained models. The one in square brackets adds the spread between seeds, and so compares the "
+    "methods; it needs two seeds or more of each. An interval that holds 0 leaves the question open, and among many "
+    "comparisons one in twenty may miss 0 by chance. Noise inflates ECE, so NLL is the sharper test of probabilities."
 )
 
 

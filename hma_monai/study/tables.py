@@ -25,7 +25,7 @@ _DIFFERENCE = {
 _LATEX = str.maketrans(
     {sign: "\\" + sign for sign in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": "$<$", ">": "$>$", "[": "{[}", "*": "{*}", "±": r"$\pm$", "−": "$-$", "×": r"$\times$"}
+    | {"<": "$<$", ">": "$>$", "[": "{[}", "]": "{]}", "*": "{*}", "±": r"$\pm$", "−": "$-$", "×": r"$\times$"}
     | {"Δ": r"$\Delta$", "τ": r"$\tau$", "₁": "$_1$", "₂": "$_2$"}
 )
 
@@ -50,9 +50,8 @@ def write_table(
         gaps = _by_method(differences, column, seeds.index)
         numbers["baseline"] = gaps["baseline"].map(titles)
         numbers |= {f"{column.title} {title}": gaps[name] for name, title in _DIFFERENCE.items()}
-        records = gaps.to_dict("records")
-        cells.append([Cell(f"Δ {column.title}", "(over patients)"), *map(_difference_cell, records)])
-        cells.append([Cell("With seeds"), *(Cell("", _range(row, "seeds_ci")) for row in records)])
+        heading = Cell(f"Δ {column.title}", "(over patients)\n[with seeds]")
+        cells.append([heading, *map(_difference_cell, gaps.to_dict("records"))])
     header, *rows = zip(*cells, strict=True)
     datasets = ", ".join(dict.fromkeys(column.score["dataset"] for column in columns))
     table = Table(caption=f"{layout.caption} ({datasets})", header=header, rows=rows)
@@ -82,11 +81,12 @@ def _score_cells(scores: pd.DataFrame, column: Column) -> list[Cell]:
 
 
 def _difference_cell(row: Mapping[str, Any]) -> Cell:
-    return Cell("" if np.isnan(row["difference"]) else _signed(row["difference"]), _range(row, "ci"))
-
-
-def _range(row: Mapping[str, Any], kind: str) -> str:
-    return "" if np.isnan(row[f"{kind}_low"]) else f"({_signed(row[f'{kind}_low'])}, {_signed(row[f'{kind}_high'])})"
+    intervals = [
+        form.format(_signed(row[f"{kind}_low"]), _signed(row[f"{kind}_high"]))
+        for kind, form in (("ci", "({}, {})"), ("seeds_ci", "[{}, {}]"))
+        if not np.isnan(row[f"{kind}_low"])
+    ]
+    return Cell("" if np.isnan(row["difference"]) else _signed(row["difference"]), "\n".join(intervals))
 
 
 def _signed(value: float) -> str:
