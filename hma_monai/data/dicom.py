@@ -23,9 +23,10 @@ def read_dicom(path: str) -> np.ndarray:
     if stored.itemsize > 2:
         return _grey(stored, file)
     # A film has millions of pixels but only thousands of values, so each value is worked out once.
-    lowest = int(stored.min())
-    values = np.arange(lowest, int(stored.max()) + 1).astype(stored.dtype)
-    return _grey(values, file)[np.subtract(stored, lowest, dtype=np.int32)]
+    values = np.arange(int(stored.min()), int(stored.max()) + 1).astype(stored.dtype)
+    shades = np.empty(2**16, np.float32)  # negative values count from its end
+    shades[values] = _grey(values, file)
+    return shades[stored]
 
 
 def _grey(stored: np.ndarray, file: pydicom.Dataset) -> np.ndarray:

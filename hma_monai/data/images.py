@@ -2,10 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageError
 
 from ..core.errors import InputError
 from .archives import ARCHIVED, read_archived
@@ -49,13 +51,14 @@ def as_array(picture: Image.Image | np.ndarray) -> np.ndarray:
 
 def as_picture(image: np.ndarray) -> Image.Image:
     """The inverse of `as_array`, rounded to 8 bits."""
-    levels = np.rint(image * 255).astype(np.uint8)
+    scaled = image * 255
+    levels = np.rint(scaled, out=scaled).astype(np.uint8)
     return Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0))
 
 
 def is_dicom(path: str) -> bool:
     """By content, since DICOM files have any extension or none."""
-    with open(path, "rb") as file:  # noqa: PTH123
+    with Path(path).open("rb") as file:
         return file.read(132)[128:] == b"DICM"
 
 
@@ -80,8 +83,15 @@ def _decode(path: str, at_least: int | None) -> Image.Image | np.ndarray:
         raise UnreadableImage(path, reason.rstrip(".")) from error
 
 
+@contextmanager
+def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
+    """From a file object: given a path, Pillow maps an uncompressed TIFF into memory, and scrambles a rotated one."""
+    with Path(path).open("rb") as file:
+        yield Image.open(file, formats=_PILLOW_FORMATS)
+
+
 def _read_with_pillow(path: str, at_least: int | None) -> Image.Image | np.ndarray:
-    with Image.open(path, formats=_PILLOW_FORMATS) as picture:
+    with _opened(path) as picture:
         check_size(*picture.size, frames=_full_pages(picture))
         if at_least:
             picture.draft(None, (at_least, at_least))
@@ -114,7 +124,7 @@ def _with_low_bytes(high: Image.Image, path: str) -> np.ndarray:
 
     Decoding it again with the opposite byte order gives the low byte.
     """
-    with Image.open(path, formats=_PILLOW_FORMATS) as low:
+    with _opened(path) as low:
         first = low.tile[0].args
         layout = first if isinstance(first, str) else first[0]
         grey = layout == "LA;16B"  # of its four bytes, ARGB takes the second for red

@@ -1,0 +1,223 @@
+"""One picture, in every form, reads the same."""
+
+import struct
+import zlib
+
+import nibabel
+import numpy as np
+import pydicom
+import pytest
+import tifffile
+from PIL import Image
+from pydicom.data import get_testdata_file
+
+from hma_monai import InputError, read_image
+from hma_monai.data import levels
+from hma_monai.data.images import read_picture
+
+# Wider than high, and different under every flip and turn.
+GREY = np.add.outer(np.linspace(0, 100, 24), np.linspace(0, 155, 32)).round().astype(np.uint8)
+COLOUR = np.dstack([GREY, GREY[::-1], GREY // 2])
+TWELVE_BITS = (GREY / 255 * 4095).round().astype(np.uint16)
+COLOUR_TWELVE_BITS = (COLOUR / 255 * 4095).round().astype(np.uint16)
+
+
+def pillow(array, mode=None, **options):
+    return lambda path: Image.fromarray(array).convert(mode).save(path, **options)
+
+
+def turned(array, **options):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be shown a quarter turn clockwise
+    return pillow(np.rot90(array), exif=exif, **options)
+
+
+def palette(path):
+    picture = Image.fromarray(255 - GREY)
+    picture.putpalette(np.arange(255, -1, -1, dtype=np.uint8).repeat(3).tobytes())
+    picture.save(path)
+
+
+def deep_png(array, colour_type):
+    """Pillow cannot write 16-bit PNGs of several channels."""
+
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = struct.pack(">IIBBBBB", array.shape[1], array.shape[0], 16, colour_type, 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in array))
+    content = b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR" + header) + chunk(b"IDAT" + rows) + chunk(b"IEND")
+    return lambda path: path.write_bytes(content)
+
+
+def tiff(array, **options):
+    return lambda path: tifffile.imwrite(path, array, **options)
+
+
+def dicom(array, photometric="MONOCHROME2", bits=12, compression=None, header=True, **tags):
+    def write(path):
+        file = pydicom.Dataset()
+        file.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+        file.set_pixel_data(np.ascontiguousarray(array), photometric, bits)
+        file.update(tags)
+        if compression:
+            file.compress(compression, **({"j2k_cr": [1]} if compression == pydicom.uid.JPEG2000 else {}))
+        if not header:
+            del file.file_meta
+        file.save_as(path, enforce_file_format=header, **({} if header else {"implicit_vr": True}))
+
+    return write
+
+
+def voi_table():
+    """Stored values 1000 to 1255 are shown from white to black."""
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "US", [256, 1000, 16])
+    table.add_new("LUTData", "US", list(range(65535, -1, -257)))
+    return [table]
+
+
+def nifti(array, *axes):
+    """`axes`: where each of the array's axes points, in RAS."""
+    affine = np.eye(4)
+    affine[:3, :3] = np.transpose(axes or np.eye(3))
+    return lambda path: nibabel.save(nibabel.Nifti1Image(np.ascontiguousarray(array), affine), path)
+
+
+WINDOW = {"WindowCenter": [128, 40], "WindowWidth": [256, 10]}
+GREY_FORMS = {
+    "plain.png": pillow(GREY),
+    "plain.jpeg": pillow(GREY, quality=100),
+    "plain.tif": pillow(GREY, compression="tiff_lzw"),
+    "plain.bmp": pillow(GREY),
+    "really_png.jpg": pillow(GREY, format="PNG"),
+    "alpha.png": pillow(GREY, "LA"),
+    "palette.png": palette,
+    "turned.jpg": turned(GREY, quality=100),
+    "turned.png": turned(GREY),
+    "turned.tif": turned(GREY),
+    "12_bits.png": pillow(TWELVE_BITS),
+    "16_bits.png": pillow(GREY * np.uint16(257)),
+    "narrow_16_bits.png": pillow(GREY + np.uint16(30_000)),
+    "12_bits_alpha.png": deep_png(np.dstack([TWELVE_BITS, np.full_like(TWELVE_BITS, 65535)]), 4),
+    "big_endian.tif": tiff(TWELVE_BITS, byteorder=">"),
+    "float.tif": tiff(np.float32(GREY / 255)),
+    "signed.tif": tiff(GREY - np.int16(100)),
+    "white_is_zero.tif": tiff(255 - GREY, photometric="miniswhite"),
+    "deep_white_is_zero.tif": tiff(4095 - TWELVE_BITS, photometric="miniswhite"),
+    "plain.dcm": dicom(TWELVE_BITS),
+    "8_bits.dcm": dicom(GREY, bits=8),
+    "IM0001": dicom(TWELVE_BITS),
+    "dicom.png": dicom(TWELVE_BITS),
+    "no_header.dcm": dicom(TWELVE_BITS, header=False),
+    "inverted.dcm": dicom(4095 - TWELVE_BITS, "MONOCHROME1"),
+    "inverted_twice.dcm": dicom(255 - GREY.astype(np.uint16), "MONOCHROME1", PresentationLUTShape="INVERSE", **WINDOW),
+    "rescaled.dcm": dicom(GREY * np.int16(2) - 600, RescaleSlope=0.5, RescaleIntercept=300, **WINDOW),
+    "voi_table.dcm": dicom(1255 - GREY.astype(np.uint16), VOILUTSequence=voi_table()),
+    "rle.dcm": dicom(TWELVE_BITS, compression=pydicom.uid.RLELossless),
+    "no_place.nii": nifti(GREY.T),
+    "axial.nii.gz": nifti(TWELVE_BITS.T[..., None], (-1, 0, 0), (0, -1, 0), (0, 0, 1)),
+    "bottom_up.nii": nifti(GREY[::-1].T[..., None], (-0.2, 0, 0), (0, 0.2, 0), (0, 0, 1)),
+    "coronal.nii": nifti(GREY[::-1, ::-1].T[:, None], (0.2, 0, 0), (0, 1, 0), (0, 0, 0.2)),
+    "rows_first.nii": nifti(np.float32(GREY[..., None]), (0, 0, -1), (-1, 0, 0), (0, 1, 0)),
+}
+COLOUR_FORMS = {
+    "plain.png": pillow(COLOUR),
+    "alpha.png": pillow(COLOUR, "RGBA"),
+    "turned.jpg": turned(COLOUR, quality=100, subsampling=0),
+    "cmyk.tif": pillow(COLOUR, "CMYK"),
+    "plain.webp": pillow(COLOUR, lossless=True),
+    "12_bits.png": deep_png(COLOUR_TWELVE_BITS, 2),
+    "12_bits.tif": tiff(COLOUR_TWELVE_BITS),
+    "12_bits_deflated.tif": tiff(COLOUR_TWELVE_BITS, compression="zlib", byteorder=">"),
+    "rgb.dcm": dicom(COLOUR, "RGB", 8),
+    "ybr.dcm": dicom(np.asarray(Image.fromarray(COLOUR).convert("YCbCr")), "YBR_FULL", 8),
+    "rgb.nii": nifti(COLOUR.transpose(1, 0, 2).copy().view([(name, "u1") for name in "RGB"])),
+}
+CASES = [(name, write, GREY[None]) for name, write in GREY_FORMS.items()]
+CASES += [(f"colour_{name}", write, COLOUR.transpose(2, 0, 1)) for name, write in COLOUR_FORMS.items()]
+
+
+@pytest.mark.parametrize(("name", "write", "expected"), CASES, ids=[case[0] for case in CASES])
+def test_every_form_gives_the_same_picture(tmp_path, name, write, expected):
+    write(tmp_path / name)
+    image = read_image(tmp_path / name)
+    assert (image.dtype, image.shape) == (np.float32, expected.shape)
+    lossy = name.endswith(("turned.jpg", ".jpeg", "ybr.dcm"))
+    assert np.abs(image * 255 - expected).max() < (4 if lossy else 0.1)
+    np.testing.assert_array_equal(np.atleast_3d(read_picture(tmp_path / name)).transpose(2, 0, 1), np.rint(image * 255))
+
+
+def test_a_window_clips_and_keeps_every_level_within_it(tmp_path):
+    dicom(np.uint16([[0, 1000, 1001, 1500, 2000, 4095]]), WindowCenter=1500.5, WindowWidth=1001)(tmp_path / "a.dcm")
+    np.testing.assert_allclose(read_image(tmp_path / "a.dcm")[0, 0], [0, 0, 0.001, 0.5, 1, 1], atol=1e-6)
+
+
+def test_large_jpegs_decode_at_reduced_scale(tmp_path):
+    Image.fromarray(COLOUR).resize((1024, 768)).save(tmp_path / "a.jpg")
+    assert read_image(tmp_path / "a.jpg", at_least=150).shape == (3, 192, 256)
+    assert read_image(tmp_path / "a.jpg").shape == (3, 768, 1024)
+
+
+def cut_short(write):
+    def damaged(path):
+        write(path)
+        path.write_bytes(path.read_bytes()[: path.stat().st_size * 9 // 10 - 20])
+
+    return damaged
+
+
+@pytest.mark.parametrize(
+    ("name", "write", "cause"),
+    [
+        ("absent.png", lambda path: None, "No such file"),
+        ("empty.png", lambda path: path.touch(), "empty, damaged"),
+        ("page.dcm", lambda path: path.write_text("<html>Please log in</html>"), "no DICOM picture"),
+        ("short.jpg", cut_short(pillow(COLOUR, quality=100)), "truncated"),
+        ("short.png", cut_short(pillow(COLOUR)), "truncated"),
+        ("short.dcm", cut_short(dicom(TWELVE_BITS)), "less than expected"),
+        ("volume.nii", nifti(np.stack([GREY] * 2, axis=2)), "volume or series of 2"),
+        ("series.dcm", dicom(np.stack([TWELVE_BITS] * 3)), "volume or series of 3"),
+        ("stack.tif", tiff(np.stack([GREY] * 2)), "volume or series of 2"),
+        ("nan.tif", tiff(np.float32([[0, np.nan]])), "NaN"),
+    ],
+)
+def test_unreadable_files_are_explained(tmp_path, name, write, cause):
+    write(tmp_path / name)
+    with pytest.raises(InputError, match=f"{name}.*{cause}"):
+        read_image(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["plain.png", "plain.dcm", "no_place.nii"])
+def test_pixel_limit(tmp_path, monkeypatch, name):
+    GREY_FORMS[name](tmp_path / name)
+    monkeypatch.setattr(levels, "MAX_PIXELS", 700)
+    with pytest.raises(InputError, match="32×24 is over the limit of 700 pixels"):
+        read_image(tmp_path / name)
+
+
+def sample(name):
+    return get_testdata_file(name, download=False) or pytest.skip("needs pydicom-data")
+
+
+def test_a_real_monochrome1_film():
+    film = read_image(sample("RG1_UNCR.dcm"))[0]
+    stored = pydicom.dcmread(sample("RG1_UNCR.dcm"))
+    centre, width = float(stored.WindowCenter), float(stored.WindowWidth)
+    np.testing.assert_allclose(film, (0.5 - (stored.pixel_array - (centre - 0.5)) / (width - 1)).clip(0, 1), atol=1e-5)
+    spine, lung = film[900:1100, 870:970].mean(), film[500:700, 1250:1400].mean()
+    assert spine > lung + 0.1
+    assert np.abs(read_image(sample("RG1_J2KI.dcm"))[0] - film).mean() < 0.01
+
+
+def test_real_jpeg_lossless_and_palette_dicom():
+    lossless = read_image(sample("JPEG-LL.dcm"))
+    assert (lossless.shape, lossless.min(), lossless.max()) == ((1, 1024, 256), 0, 1)
+    assert read_image(sample("OT-PAL-8-face.dcm")).shape == (3, 480, 640)
+
+
+def test_real_files_at_their_original_size(real_data):
+    for path in (real_data / "native").iterdir():
+        with Image.open(path) as picture:
+            expected = np.asarray(picture.convert("RGB"))[::8, ::8].transpose(2, 0, 1) / 255
+        assert np.abs(read_image(path)[:, ::8, ::8] - expected).max() < 1e-6

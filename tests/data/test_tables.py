@@ -1,0 +1,166 @@
+"""The user's own table, however it was saved."""
+
+import csv
+import io
+
+import numpy as np
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hma_monai import InputError
+from hma_monai.data import tables
+from hma_monai.data.datasets import load_manifest, survey
+
+CLEAN = "image,patient,split,Edema,grade\nx/a.png,7,train,1,0\nx/b.png,7,train,0,2\nx/é.png,p8,valid,1,4\n"
+FILES = ["x/a.png", "x/b.png", "x/é.png"]
+SAVED_OTHERWISE = {
+    "byte-order mark": "\ufeff" + CLEAN,
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "decimal commas": CLEAN.replace(",", ";").replace(";1;", ";1,0;").replace(";2\n", ";2,00\n"),
+    "case and spaces": CLEAN.replace("image,patient,split,Edema", " Image ,Patient ID,SPLIT,edema").replace(
+        ",t", " , T"
+    ),
+    "empty rows": "\n" + CLEAN.replace("\n", "\n\n,,,,\n"),
+    "title": "Reading, March\nImage\n\n" + CLEAN,
+    "repeated header and row": CLEAN + CLEAN,
+    "words": CLEAN.replace("train,1", "train,yes").replace("train,0", "train,No").replace("valid,1", "valid,TRUE"),
+    "val": CLEAN.replace("valid", "val"),
+    "validation": CLEAN.replace("valid", "Validation"),
+    "backslashes": CLEAN.replace("x/", ".\\x\\"),
+    "another machine's paths": CLEAN.replace("x/", "C:\\scans\\x\\"),
+    "own folder in paths": CLEAN.replace("x/", "saved/x/"),
+    "bare names": CLEAN.replace("x/", ""),
+    "decomposed accents": CLEAN.replace("é", "e\u0301"),
+    "another extension": CLEAN.replace(".png", ".JPG"),
+    "no extension": CLEAN.replace(".png", ""),
+    "padded patient": CLEAN.replace("b.png,7", "b.png,007"),
+    "row counter": "".join(f"{number or ''},{line}\n" for number, line in enumerate(CLEAN.splitlines())),
+    "trailing commas": CLEAN.replace("0\n", "0,,\n"),
+    "notes": CLEAN.replace("grade\n", "grade,notes\n").replace("0\n", '0,"see, also\nold film"\n'),
+    "ignored column": CLEAN.replace("grade\n", "grade,#visit\n").replace("0\n", "0,1\n").replace("2\n", "2,2\n"),
+}
+
+
+def assert_clean(manifest):
+    assert (manifest.format, manifest.images.tolist(), manifest.labels) == ("own", FILES, ("Edema", "referable"))
+    assert (manifest.patients.tolist(), manifest.splits.tolist()) == (["7", "7", "p8"], ["train", "train", "valid"])
+    assert manifest.targets.tolist() == [[1, 0], [0, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("form", SAVED_OTHERWISE)
+def test_same_result_as_a_clean_table(dataset, form):
+    assert_clean(load_manifest(dataset({"labels.csv": SAVED_OTHERWISE[form]}, FILES, "saved")))
+
+
+def test_tsv(dataset):
+    assert_clean(load_manifest(dataset({"labels.tsv": CLEAN.replace(",", "\t")}, FILES)))
+
+
+def test_workbook_with_a_cover_sheet_a_title_and_typed_cells(dataset):
+    folder = dataset({"~$labels.xlsx": "Excel's lock"}, FILES)
+    book = openpyxl.Workbook()
+    book.active.append(["Read me"])
+    sheet = book.create_sheet("Reading")
+    for row in (
+        [], ["March"], ["image", "patient", "split", "Edema", "grade"], [FILES[0], 7, "train", True, 0], [],
+        [FILES[1], 7.0, "train", 0, 2.0], [FILES[2], "p8", "valid", 1, 4],
+    ):  # fmt: skip
+        sheet.append(row)
+    book.save(folder / "labels.xlsx")
+    assert_clean(load_manifest(folder))
+    sheet["E7"] = 5
+    book.save(folder / "labels.xlsx")
+    with pytest.raises(InputError, match="row 7"):
+        load_manifest(folder)
+    book.copy_worksheet(sheet)
+    book.save(folder / "labels.xlsx")
+    with pytest.raises(InputError, match="both list images"):
+        load_manifest(folder)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("March\n\n" + CLEAN.replace("train,0", "train,maybe"), r"labels.csv, row 5, column 'Edema': 'maybe' is not"),
+        (CLEAN.replace(",4\n", ",5\n"), "labels.csv, row 4, column 'grade': '5' is not a grade from 0 to 4"),
+        (CLEAN.replace(",4\n", ",1.5\n"), "row 4.*not a grade"),
+        (CLEAN.replace("valid", "later"), "row 4.*'later' is not a split"),
+        (CLEAN.replace("valid", ""), "row 4.*an empty cell is not a split"),
+        (CLEAN.replace("p8", ""), "row 4, column 'patient'"),
+        (CLEAN + "b.png,7,train,0,3", "x/b.png: labels.csv, row 3 and labels.csv, row 5 differ in 'grade'"),
+        (CLEAN + "x/b.png,9,train,0,2", "differ in 'patient'"),
+        (CLEAN.replace("p8", "07"), r"patient 7 is in train \(labels.csv, row 2\) and in valid \(labels.csv, row 4\)"),
+        (CLEAN.replace("x/a", "x/c").replace("x/b", "y/b"), r"(?s)2 of 3.*x/c.png.*row 2.*y/b.png.*row 3"),
+        (CLEAN.replace("grade", "Edema"), "two columns called 'Edema'"),
+        (CLEAN.replace("grade", "oedema"), "two columns for the label 'Edema'"),
+        (CLEAN.replace("Edema", "referable"), "row 2: 'referable' disagrees"),
+        (CLEAN.replace("patient", "MRN"), "'MRN' seems to give each image's patient"),
+        (CLEAN.replace("split", "fold"), "'fold' seems to give each image's split"),
+        (CLEAN.replace("x/a.png", "x/a,1.png"), "row 2.*has no title"),
+        (CLEAN + "\n" * 60 + "x/a,1.png,7,train,1,0", "Expected 5 fields in line 65"),
+        (CLEAN.replace("x/b", '"x/b'), "Cannot read the table"),
+        (CLEAN.replace("image", "picture"), "must be called 'image'"),
+        (CLEAN.splitlines()[0], "no rows"),
+        ("", "no row names the columns"),
+        (CLEAN.encode("cp1252"), "not UTF-8"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+    ],
+    ids=lambda value: str(value)[-24:],
+)
+def test_mistakes_are_named(dataset, text, message):
+    with pytest.raises(InputError, match=message):
+        load_manifest(dataset({"labels.csv": text}, FILES))
+
+
+def test_an_empty_grade_is_unknown_not_healthy(dataset):
+    manifest = survey(dataset({"labels.csv": "image,grade\na,\nb,0"})).manifest
+    np.testing.assert_array_equal(manifest.targets[:, 0], [np.nan, 0])
+
+
+def test_row_limit(dataset, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_ROWS", 2)
+    with pytest.raises(InputError, match="limit of 2 rows"):
+        survey(dataset({"labels.csv": CLEAN}))
+
+
+SPELLINGS = {1: ["1", "1.0", "1,0", "yes", "TRUE", " Y "], 0: ["0", "0.0", "0,00", "no", "False", ""]}
+CELLS = st.sampled_from([(value, text) for value, texts in SPELLINGS.items() for text in texts])
+NAMES = st.text("ab ,;'\"=<é0", max_size=6).map("i{}.png".format)
+
+
+@given(
+    rows=st.dictionaries(NAMES, st.tuples(CELLS, CELLS), min_size=1, max_size=6),
+    order=st.permutations(range(3)),
+    delimiter=st.sampled_from(",;\t"),
+    ending=st.sampled_from(["\n", "\r\n"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    above=st.lists(st.sampled_from([[], ["Reading; March, 2020"], ["", ""]]), max_size=3),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
+)
+def test_any_dialect_gives_back_what_was_written(
+    tmp_path_factory, rows, order, delimiter, ending, quoting, above, encoding
+):
+    text = io.StringIO()
+    lines = [["image", "Edema", "Mass"], *([name, first[1], second[1]] for name, (first, second) in rows.items())]
+    writer = csv.writer(text, delimiter=delimiter, lineterminator=ending, quoting=quoting)
+    writer.writerows([*above, *([line[column] for column in order] for line in lines)])
+    folder = tmp_path_factory.mktemp("dialect")
+    (folder / "labels.csv").write_bytes(text.getvalue().encode(encoding))
+    manifest = survey(folder).manifest.with_labels(["Edema", "Mass"])
+    assert manifest.images.tolist() == list(rows)
+    assert manifest.targets.tolist() == [[first[0], second[0]] for first, second in rows.values()]
+
+
+@given(place=st.integers(0, len(CLEAN)), cut=st.integers(0, 8), inserted=st.text(',;"\n\r\0 x1-/', max_size=4))
+def test_a_damaged_table_is_read_or_explained(tmp_path_factory, place, cut, inserted):
+    folder = tmp_path_factory.mktemp("damaged")
+    (folder / "labels.csv").write_text(CLEAN[:place] + inserted + CLEAN[place + cut :])
+    try:
+        manifest = survey(folder).manifest
+    except InputError as error:
+        assert "labels.csv" in str(error)
+    else:
+        assert manifest.format == "own" and np.isin(np.nan_to_num(manifest.targets), (0, 1)).all()
