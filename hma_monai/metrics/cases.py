@@ -41,8 +41,8 @@ class Cases:
     ) -> Self:
         """From one label's columns, where NaN in either marks an image that does not count."""
         rows = np.flatnonzero(~np.isnan(logits) & ~np.isnan(truth))
-        rows = rows[np.argsort(logits[rows])]
         patients = np.zeros(len(logits), int) if patients is None else patients
+        rows = rows[np.lexsort((patients[rows], logits[rows]))]
         return cls(
             logits=logits[rows].astype(np.float64),
             truth=truth[rows] == 1,

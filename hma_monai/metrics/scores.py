@@ -32,7 +32,7 @@ class Metric:
     better: Literal["higher", "lower"]
     needs_sets: bool = False
     limits: Formula | None = None
-    """For a biased metric: to (2, resamples), whose percentiles replace the formula's at each end of the interval."""
+    """Where plain percentiles mislead: to (2, resamples), whose percentiles are the two ends of the interval."""
 
     @property
     def heading(self) -> str:
@@ -89,16 +89,32 @@ def accuracy(cases: Cases) -> np.ndarray:
     return cases.mean((cases.logits >= 0) == cases.truth)
 
 
-@metric("Sensitivity", "higher")
+def _share_limits(hits: np.ndarray, among: np.ndarray, cases: Cases) -> np.ndarray:
+    """Resampling 30 hits out of 30 never yields a miss. As in Clopper and Pearson's interval, the lower end
+    therefore counts one more case as a miss, and the upper end as a hit."""
+    middle = len(cases.patients) // 2
+    extra = cases.counts[cases.patients[middle : middle + 1]].sum(0)  # drawn as often as some patient is
+    return np.where(among > 0, np.stack([hits, hits + extra]) / (among + extra), np.nan)
+
+
+def _found(cases: Cases) -> tuple[np.ndarray, np.ndarray]:
+    return cases.sum(cases.truth & (cases.probabilities >= cases.threshold)), cases.positives
+
+
+def _cleared(cases: Cases) -> tuple[np.ndarray, np.ndarray]:
+    return cases.sum(~cases.truth & (cases.probabilities < cases.threshold)), cases.size - cases.positives
+
+
+@metric("Sensitivity", "higher", limits=lambda cases: _share_limits(*_found(cases), cases))
 def sensitivity(cases: Cases) -> np.ndarray:
     """The share of positive images whose probability reaches the operating threshold (0.5 if there is none)."""
-    return cases.sum(cases.truth & (cases.probabilities >= cases.threshold)) / cases.positives
+    return np.divide(*_found(cases))
 
 
-@metric("Specificity", "higher")
+@metric("Specificity", "higher", limits=lambda cases: _share_limits(*_cleared(cases), cases))
 def specificity(cases: Cases) -> np.ndarray:
     """The share of negative images whose probability stays below the operating threshold (0.5 if there is none)."""
-    return cases.sum(~cases.truth & (cases.probabilities < cases.threshold)) / (cases.size - cases.positives)
+    return np.divide(*_cleared(cases))
 
 
 def calibration_bins(probabilities: np.ndarray) -> np.ndarray:

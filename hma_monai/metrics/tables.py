@@ -78,14 +78,15 @@ def interval_columns(estimate: Estimate) -> dict[str, float]:
 
 
 def _count(result: Predictions, labels: Sequence[str]) -> dict[str, int]:
-    """The images and patients that have a truth for any of `labels`, and the images that are positive for any."""
+    """Images and patients with a truth for any of `labels`, images positive for any, and those of the rarest class."""
     assert result.truth is not None
     truth = result.truth[:, [result.labels.index(label) for label in labels]]
     known = ~np.isnan(truth).all(1)
     return {
         "n_images": int(known.sum()),
-        "n_patients": np.count_nonzero(np.bincount(result.patient_numbers[known])),
+        "n_patients": int(np.count_nonzero(np.bincount(result.patient_numbers[known]))),
         "n_positive": int((truth == 1).any(1).sum()),
+        "n_rarest": int(min((truth == 0).sum(0).min(), (truth == 1).sum(0).min())),
     }
 
 

@@ -114,7 +114,7 @@ def efficiency_chart(metrics: pd.DataFrame, repeats: pd.DataFrame, names: Sequen
         label_axes(axes, "Training labels used", "", _TREND)
     caption = "Label efficiency, as means over labels, with 95% intervals over test patients."
     if len(repeats):
-        caption += " A cross is one draw of the labelled patients; the line is their average."
+        caption += " A cross is one repeat, with its own draw of patients, over the labels that it could fit."
     if any(labels_covered(row) for _, row in metrics.iterrows() if row["metric"] in names):
         caption += " * This mean leaves out labels that were undefined, so it is not comparable with the others."
     return Chart(name="label_efficiency", svg=as_svg(figure), caption=caption)

@@ -12,7 +12,7 @@ from ..metrics.tables import MEAN, Scoring, by_test_set, rows_of
 from .figures import efficiency_chart, referral_chart, reliability_chart, roc_chart
 from .page import Cell, Section, Table
 from .tables import label_table, metric_table, value_cell
-from .wording import counted, result_name
+from .wording import counted, number, result_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +62,7 @@ def _means_table(metrics: pd.DataFrame) -> Table:
         if labels != every:
             details.append(f"{labels[0]} only" if len(labels) == 1 else f"{len(labels)} of the labels")
         if (repeats := means["n_repeats"].max()) > 1:
-            details.append(f"mean of {repeats} draws")
+            details.append(f"mean of {repeats} repeats")
         lines.append((Cell(result_name(key), "; ".join(details)), means))
     return metric_table("Test set", lines)
 
@@ -71,7 +71,15 @@ def _summary(metrics: pd.DataFrame) -> Section:
     every = _labels(metrics)
     scope = f"The label is {every[0]}." if len(every) == 1 else f"Each value is a mean over labels: {', '.join(every)}."
     text = f"{scope} Under each value is its 95% interval over patients. Arrows point to the better side."
-    return Section("Summary", [text, _means_table(metrics)])
+    return Section("Summary", [text, _means_table(metrics), _accuracy_of_guessing(metrics)])
+
+
+def _accuracy_of_guessing(metrics: pd.DataFrame) -> str:
+    """With rare findings, a high accuracy means little unless this stands beside it."""
+    rows = rows_of(metrics[metrics["label"] != MEAN], metric="accuracy").drop_duplicates(["dataset", "label"])
+    shares = (1 - rows["n_positive"] / rows["n_images"]).groupby(rows["dataset"], sort=False).mean()
+    scores = " and ".join(f"{number(share)} on {dataset}" for dataset, share in shares.items())
+    return f"For comparison, always answering “negative” has an accuracy of {scores}."
 
 
 def _by_label(findings: Findings) -> Section:

@@ -24,7 +24,7 @@ def metric_table(
     for heading, scores in records:
         values = [value_cell(scores[name], heading.strong) if name in scores else Cell("") for name in names]
         body.append([heading, _size_cell(next(iter(scores.values()))), *values])
-    note = f"{_FEW} Fewer than {FEW_CASES} positive or negative images: the intervals in this row are too narrow."
+    note = f"{_FEW} A label has fewer than {FEW_CASES} positive or negative images, so intervals may be too narrow."
     return Table(
         caption=caption,
         header=[
@@ -33,7 +33,7 @@ def metric_table(
             *(Cell(METRICS[name].heading, _CALLED_AT.get(name, "")) for name in names),
         ],
         rows=body,
-        note=note if any(row[1].detail.endswith(_FEW) for row in body) else "",
+        note=note if any(row[1].text.endswith(_FEW) for row in body) else "",
         folded=folded,
     )
 
@@ -46,10 +46,9 @@ def value_cell(row: Mapping[str, Any], strong: bool = False) -> Cell:
 
 
 def _size_cell(row: Mapping[str, Any]) -> Cell:
-    if row["n_labels"] + row["n_undefined"] > 1:
-        return Cell(f"{row['n_images']:,}")
-    few = min(row["n_positive"], row["n_images"] - row["n_positive"]) < FEW_CASES
-    return Cell(f"{row['n_images']:,}", f"{row['n_positive']:,} positive" + f" {_FEW}" * few)
+    one_label = row["n_labels"] + row["n_undefined"] == 1
+    mark = f" {_FEW}" if row["n_rarest"] < FEW_CASES else ""
+    return Cell(f"{row['n_images']:,}{mark}", f"{row['n_positive']:,} positive" if one_label else "")
 
 
 def label_table(metrics: pd.DataFrame, summaries: Sequence[str], caption: str, folded: bool = False) -> Table:

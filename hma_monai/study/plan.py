@@ -84,7 +84,7 @@ def _pretraining(study: Study, method: Method, seed: int) -> Run:
 
 def _evaluation(study: Study, method: Method, seed: int, needs: tuple[Run, ...]) -> Run:
     inputs = {
-        "backbone": [str(run.folder) for run in needs] or [method.backbone],
+        "backbone": [str(run.folder) for run in needs] or [str(method.backbone)],
         "ood_dirs": [str(folder) for folder in study.data_folders[1:]],
     }
     return Run(

@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scipy.special import expit
+from scipy.stats import binom, binomtest
 from sklearn.metrics import roc_auc_score
 
 from hma_monai.metrics import bootstrap as module
@@ -44,6 +45,18 @@ def test_intervals_reach_nominal_coverage_when_a_patients_images_are_alike(simul
     for name in names:
         truth = METRICS[name](population.logits, population.truth)
         assert 0.915 < coverage([trial[name]["a"].interval() for trial in trials], truth) < 0.985, name
+
+
+def test_the_interval_of_a_high_sensitivity_holds_with_few_positives(simulate):
+    def interval(hits):
+        logits = np.where(np.arange(200) < hits, 1, -1) * np.random.default_rng(hits).random(200)
+        result = simulate(200, logits=logits[:, None], truth=1.0 * (np.arange(200) < 30)[:, None])
+        return bootstrap(result, ["sensitivity"], MetricSettings())["sensitivity"]["a"].interval()
+
+    low, high = np.array([interval(hits) for hits in range(31)]).T
+    assert (low[30], high[30]) == pytest.approx(binomtest(30, 30).proportion_ci(), abs=0.02)
+    for truth in (0.5, 0.8, 0.9, 0.95, 0.99):
+        assert binom.pmf(np.arange(31), 30, truth)[(low <= truth) & (truth <= high)].sum() > 0.93
 
 
 def test_resampling_images_instead_of_patients_would_not(simulate):
