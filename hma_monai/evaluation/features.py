@@ -63,12 +63,16 @@ def _cached(
     first_row = np.unique(place, return_index=True)[1]
     size = _SHARD_IMAGES[device.type] * world_size()
     with tqdm(total=len(wanted), desc="Features", unit="image", delay=1, disable=rank() > 0) as bar:
+
+        def counted(images: Tensor) -> Tensor:
+            bar.update(min(len(images) * world_size(), len(wanted) - bar.n))
+            return function(images)
+
         for start in range(0, len(wanted), size):
             rows = wanted[start : start + size]
             shard = pixels.select(first_row[rows])
-            features[rows] = extracted = map_images(function, shard, device)
+            features[rows] = extracted = map_images(counted, shard, device)
             on_main_rank(partial(_write_shard, folder, shard.keys, extracted))
-            bar.update(len(rows))
     return features if len(keys) == len(place) else features[place]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import Self
 
@@ -20,7 +20,7 @@ from .fine_tuning import EndToEnd, FineTuner, FineTuningSettings
 from .heads.base import Examples
 from .heads.linear import LinearHead
 from .images import ImageSet
-from .readout import Features, Prediction, ReadoutSettings, fit_readout
+from .readout import Prediction, ReadoutSettings, fit_readout
 
 
 class FitSettings(FineTuningSettings, ReadoutSettings):
@@ -54,12 +54,9 @@ class Learner:
         cache_dir: Path,
     ) -> None:
         self.encoders, self.training, self.settings = encoders, training, settings
-        self.device, self.cache_dir = device, cache_dir
+        self.device = device
+        self._features = extract_features(encoders, training.pixels, device, cache_dir, with_passes=False)
         self._scored_features = cache(lambda images: extract_features(encoders, images.pixels, device, cache_dir))
-
-    @cached_property
-    def _features(self) -> Features:
-        return extract_features(self.encoders, self.training.pixels, self.device, self.cache_dir, with_passes=False)
 
     def fit(self, rows: np.ndarray | None = None, seed: int = 0) -> Fit:
         """Fit on these rows of the training set, by default all."""

@@ -1,6 +1,5 @@
 """How unlike the training images an image is."""
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,18 +24,17 @@ class Novelty(nn.Module):
         self.register_buffer("limit", torch.tensor(torch.nan))
 
     def fit(self, features: Tensor, examples: Examples) -> None:
-        if examples.patient_count < FEWEST_PATIENTS:
+        if examples.count_patients() < FEWEST_PATIENTS:
             return
         # An image is nearer to statistics that it helped to make, so the limit comes from held-out patients.
-        rows = slice(None, None, 1 + len(features) // MOST_ROWS)
-        features, folds, patients = features[rows], examples.folds[rows], examples.patients[rows]
+        sample = torch.arange(len(features), device=features.device) % (1 + len(features) // MOST_ROWS) == 0
         distances = []
-        for fold in folds.unique():
-            spread, others = Spread(features.shape[1]).to(features.device), folds != fold
-            spread.fit(features[others], len(np.unique(patients[others.cpu().numpy()])))
-            distances.append(_distance(spread, features[~others]))
+        for fold in examples.folds.unique():
+            spread, others = Spread(features.shape[1]).to(features.device), sample & (examples.folds != fold)
+            spread.fit(features[others], examples.count_patients(others))
+            distances.append(_distance(spread, features[sample & ~others]))
         self.limit.copy_(torch.cat(distances).quantile(USUAL_SHARE, interpolation="higher").clamp(min=1e-6))
-        self.spread.fit(features, len(np.unique(patients)))
+        self.spread.fit(features[sample], examples.count_patients(sample))
 
     def forward(self, features: Tensor) -> Tensor:
         """(images, width) to (images,)."""

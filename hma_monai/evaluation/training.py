@@ -1,5 +1,6 @@
 """The classifier bundles' `train`: fit, score on the test split, and leave a complete bundle."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -103,7 +104,7 @@ def load_splits(dataset: Manifest, backbones: Backbones, settings: DataSettings)
 
 
 def save_splits(folder: Path, dataset: Manifest, readable: Manifest) -> None:
-    dataset.skipping(readable.skipped, allowed=True).save_splits(folder / SPLITS)
+    replace(dataset.excluding(readable.skipped), skipped=readable.skipped).save_splits(folder / SPLITS)
 
 
 def _cells(metrics: pd.DataFrame) -> dict[str, dict[str, str]]:

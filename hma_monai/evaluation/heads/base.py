@@ -45,8 +45,12 @@ class Examples:
     seed: int = 0
 
     @cached_property
-    def patient_count(self) -> int:
-        return len(np.unique(self.patients))
+    def _patient_numbers(self) -> np.ndarray:
+        return np.unique(self.patients, return_inverse=True)[1]
+
+    def count_patients(self, rows: Tensor | None = None) -> int:
+        """Among all images, or among those where the mask `rows` is true."""
+        return len(np.unique(self._patient_numbers if rows is None else self._patient_numbers[rows.cpu().numpy()]))
 
     @cached_property
     def folds(self) -> Tensor:
@@ -56,8 +60,7 @@ class Examples:
     @cached_property
     def enough(self) -> Tensor:
         """(labels,): whether a label has enough patients of both classes to be cross-validated."""
-        columns = self.targets.T.cpu().numpy()
-        fewest = [min(len(np.unique(self.patients[column == truth])) for truth in (0, 1)) for column in columns]
+        fewest = [min(self.count_patients(column == truth) for truth in (0, 1)) for column in self.targets.T]
         return torch.tensor(fewest, device=self.targets.device) >= FEWEST_PATIENTS
 
     def held_out_rows(self) -> Iterator[tuple[int, Tensor]]:

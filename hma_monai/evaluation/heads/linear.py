@@ -38,7 +38,7 @@ class LinearHead(Head):
     def fit_variance(self, features: Tensor, examples: Examples) -> None:
         probability = self.linear(features).sigmoid()
         self.curvature.copy_((probability * (1 - probability) * examples.targets.isfinite()).sum(0))
-        self.spread.fit(features, examples.patient_count)
+        self.spread.fit(features, examples.count_patients())
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.linear(features)

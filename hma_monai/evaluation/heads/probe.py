@@ -8,7 +8,7 @@ from .logistic import LogisticSolver
 
 # Penalties are per feature, so that the prior on a logit is the same for every backbone.
 PENALTIES = tuple(10 ** (exponent / 2) for exponent in range(4, -9, -1))
-FIXED_PENALTY = 0.1
+FIXED_PENALTY = 0.3
 _SEARCH_TOLERANCE = 2e-6
 _CLEARLY_WORSE = 5.0  # nats, summed over the held-out images
 

@@ -40,11 +40,11 @@ class SngpHead(Head):
         probe.solver.write(probe.weights, self.linear)
 
         gram = (phi.T @ phi).double()
-        self.covariance.copy_(_covariance(gram, examples.patient_count))
+        self.covariance.copy_(_covariance(gram, examples.count_patients()))
 
         def held_out_variance(_: int, rows: Tensor) -> Tensor:
             held = phi[rows]
-            return _variance(held, _covariance(gram - (held.T @ held).double(), examples.patient_count))
+            return _variance(held, _covariance(gram - (held.T @ held).double(), examples.count_patients()))
 
         variance = examples.out_of_fold(held_out_variance)
         candidates = [probe.held_out / (1 + factor * variance).sqrt() for factor in MEAN_FIELD_FACTORS]
