@@ -85,6 +85,6 @@ def _shown(value: Any) -> str:
     """A setting's value. Folders above the last can name people, so they are left out."""
     if isinstance(value, list | tuple):
         return ", ".join(map(_shown, value)) or "none"
-    if isinstance(value, PurePath) or (isinstance(value, str) and Path(value).is_absolute()):
+    if isinstance(value, PurePath) or (isinstance(value, str) and (Path(value).is_absolute() or Path(value).exists())):
         return PurePath(value).name
     return "none" if value is None else str(value)

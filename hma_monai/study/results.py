@@ -57,7 +57,7 @@ def write_results(study: Study, finished: Sequence[Run], planned: int) -> list[T
             "Definitions", [{metric.title: metric.definition for name, metric in METRICS.items() if name in shown}]
         ),
     ]
-    write_page(folder, _provenance(study, titles, len(finished), planned), sections)
+    write_page(folder, _provenance(study, len(finished), planned), sections)
     return tables
 
 
@@ -70,7 +70,7 @@ def _radar_section(study: Study, summary: pd.DataFrame, titles: dict[str, str]) 
     return Section("Radar charts", charts)
 
 
-def _provenance(study: Study, titles: dict[str, str], finished: int, planned: int) -> Provenance:
+def _provenance(study: Study, finished: int, planned: int) -> Provenance:
     notes = []
     if study.is_synthetic:
         notes.append("The images are synthetic phantoms: these figures say nothing about patients.")
@@ -78,11 +78,6 @@ def _provenance(study: Study, titles: dict[str, str], finished: int, planned: in
         notes.append(f"Only {finished} of the study's {counted(planned, 'evaluation')} have finished.")
     home, *others = (folder.name for folder in study.data_folders)
     facts = {"Data": home + (f"; out of distribution: {', '.join(others)}" if others else "")}
-    compared: dict[str, list[str]] = {}
-    for name, title in titles.items():
-        if (baseline := study.baseline_of(name)) != name:
-            compared.setdefault(f"Compared with {study.title_of(baseline)}", []).append(title)
-    facts |= {baseline: "; ".join(methods) for baseline, methods in compared.items()}
     facts["Single runs"] = "Each has its model, settings and tables in runs/METHOD/seed_N."
     settings = {"overlays": study.overlays} | {
         f"{stage}: {key}": value

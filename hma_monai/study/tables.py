@@ -52,9 +52,13 @@ def write_table(
         numbers |= {f"{column.title} {title}": gaps[name] for name, title in _DIFFERENCE.items()}
         heading = Cell(f"Δ {column.title}", "(over patients)\n[with seeds]")
         cells.append([heading, *map(_difference_cell, gaps.to_dict("records"))])
+    caption = f"{layout.caption} ({', '.join(dict.fromkeys(column.score['dataset'] for column in columns))})"
+    if len(baselines := numbers.get("baseline", pd.Series()).dropna().unique()) == 1:
+        caption += f"; Δ is against {baselines[0]}"
+    elif len(baselines):
+        cells.append([Cell("Δ is against"), *map(Cell, numbers["baseline"].fillna(""))])
     header, *rows = zip(*cells, strict=True)
-    datasets = ", ".join(dict.fromkeys(column.score["dataset"] for column in columns))
-    table = Table(caption=f"{layout.caption} ({datasets})", header=header, rows=rows)
+    table = Table(caption=caption, header=header, rows=rows)
     write_csv(folder / f"{layout.name}.csv", pd.DataFrame(numbers, index=seeds.index))
     write_text(folder / f"{layout.name}.md", as_markdown(table))
     write_text(folder / f"{layout.name}.tex", as_latex(table))
@@ -70,13 +74,14 @@ def _score_cells(scores: pd.DataFrame, column: Column) -> list[Cell]:
     labels = scores["n_labels"].max()
     rivals = scores["value"][scores["n_labels"] == labels]
     best = rivals.max() if METRICS[column.score["metric"]].better == "higher" else rivals.min()
+    winner = number(best) if rivals.count() > 1 else None  # as printed, so that no hidden digit decides
     cells = []
     for row in scores.to_dict("records"):
         details = [f"± {row['seed_sd']:.3f}"] if row["n_seeds"] > 1 else []
         if 0 < row["n_labels"] < labels:
             details.append(f"({row['n_labels']:.0f} of {labels:.0f} labels)")
         text = "" if np.isnan(row["n_seeds"]) else number(row["value"])
-        cells.append(Cell(text, " ".join(details), strong=len(rivals) > 1 and row["value"] == best))
+        cells.append(Cell(text, " ".join(details), strong=row["n_labels"] == labels and text == winner))
     return cells
 
 

@@ -81,5 +81,20 @@ def test_the_three_forms_of_a_table(tmp_path):
     ]
     latex = (tmp_path / "6.8_ood.tex").read_text()
     assert latex.isascii()
+    assert r"\caption{Out of distribution (home); $\Delta$ is against =Base \textbar{} $<$b$>$}" in latex
     assert r"50\% h\_p \& $\tau$ & 1 & 0.750 & 0.750 & $-$0.060 ($-$0.060, $-$0.060) \\" in latex
     assert r"\begin{tabular}{lrrrr}" in latex
+
+
+def test_each_method_may_have_its_own_baseline(tmp_path):
+    values = {"short": 0.7, "long": 0.8, "short_hma": 0.75, "long_hma": 0.79}
+    methods = [
+        runs(name, [value], metric=metric, setting="transfer" if "hma" in name else "id")
+        for name, value in values.items()
+        for metric in ("accuracy", "ece", "nll", "auroc")
+    ]
+    summary = summarise(pd.concat(methods, ignore_index=True))
+    gaps = differences(summary, lambda method: method.removesuffix("_hma"))
+    table = write_table(tmp_path, LAYOUTS["fundus"][3], summary, gaps, {name: name for name in values})
+    assert [(row[-2].text, row[-1].text) for row in table.rows] == [("+0.050", "short"), ("−0.010", "long")]
+    assert [row[3].strong for row in table.rows] == [True, False]  # the lower ECE
