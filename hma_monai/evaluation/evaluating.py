@@ -85,8 +85,6 @@ class ClassifierEvaluator:
             images = load_splits(dataset, backbones, settings)
             elsewhere = [self._elsewhere(other, backbones, images) for other in others]
             self.notes += write_skipped(settings.output_dir, [part.manifest for part in (images, *elsewhere)])
-            on_main_rank(lambda: save_splits(settings.output_dir, dataset, images.manifest))
-
             learner, test = self._learner(backbones, images), images.split("test")
             fit = learner.fit(seed=settings.seed)
             self.notes += fit_notes(fit, dataset.labels)
@@ -95,9 +93,10 @@ class ClassifierEvaluator:
             results += self._semi_supervised(learner, test)
             if transfer:
                 results.append(self._transfer(transfer, dataset))
+            on_main_rank(lambda: save_splits(settings.output_dir, dataset, images.manifest))
             facts = training_facts(learner.training.manifest, backbones, settings, settings.seed)
             hashes = backbones.named_hashes("Backbone") | (transfer.named_hashes("Transfer") if transfer else {})
-            return self._write(results, facts, hashes, settings.model_dump())
+            return self._write(results, facts, hashes, settings.model_dump() | backbones.preprocessing.model_dump())
 
     def _semi_supervised(self, learner: Learner, test: ImageSet) -> Iterator[Predictions]:
         """Within a repeat the subsets are nested, so a smaller fraction differs only by having fewer patients."""

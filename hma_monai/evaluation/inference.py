@@ -1,20 +1,25 @@
 """The classifier bundles' `inference`: predictions for a folder of images, or for one."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import ClassVar
 
+import numpy as np
 import pandas as pd
 
 from ..core import stored
 from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
+from ..core.files import write_csv
 from ..core.runs import claiming_output
 from ..core.settings import RunSettings, UserPath
 from ..data.manifest import Manifest
 from ..networks.weights import weights_hash
-from ..reporting.predictions import write_predictions
+from ..reporting.predictions import prediction_table
 from .features import extract_features
 from .images import SKIPPED, load_images, write_skipped
-from .model import load_model
+from .model import CLASSIFIER, Model, load_model
+from .readout import Features, Prediction
 from .results import unscored
 
 PREDICTIONS = "predictions.csv"
@@ -32,27 +37,35 @@ class PredictionSettings(RunSettings):
 
 
 class Predictor:
-    def __init__(self, settings: PredictionSettings, dataset: Manifest) -> None:
-        self.settings, self.dataset = settings, dataset
+    storage = CLASSIFIER
 
-    def run(self) -> pd.DataFrame:
+    def __init__(self, list_images: Callable[[Path], Manifest]) -> None:
+        """It takes its settings only in `run`, since the model zoo's checks build it without a data set."""
+        self.list_images = list_images
+
+    def run(self, settings: PredictionSettings) -> pd.DataFrame:
         """Write `predictions.csv`, and return its content."""
-        settings, device = self.settings, select_device(self.settings.device)
+        dataset, device = self.list_images(settings.dataset_dir), select_device(settings.device)
         if settings.model is None and not (settings.bundle_root / stored.WEIGHTS).exists():
             raise InputError(f"{settings.bundle_root} has no weights. Add --model with a training run's output_dir.")
-        model = load_model(settings.model or settings.bundle_root)
+        model = load_model(settings.model or settings.bundle_root, self.storage)
         classifier = model.classifier.to(device)
-        inputs = {"images": self.dataset.fingerprint(), "weights": weights_hash(classifier.state_dict())}
+        inputs = {"images": dataset.fingerprint(), "weights": weights_hash(classifier.state_dict())}
         with claiming_output(settings, "prediction", inputs, [PREDICTIONS, SKIPPED]):
             images = load_images(
-                self.dataset, model.preprocessing, classifier.image_size, settings.cache_dir, settings.skip_unreadable
+                dataset, model.preprocessing, classifier.image_size, settings.cache_dir, settings.skip_unreadable
             )
             features = extract_features(classifier.encoders, images.pixels, device, settings.cache_dir)
             prediction = classifier.readout.predict(features)
-            result = unscored(prediction, classifier.readout, model.labels, images.manifest.images)
+            table = self.table(model, features, prediction, images.manifest.images)
             notes = [*model.notes, *write_skipped(settings.output_dir, [images.manifest])]
-            table = on_main_rank(lambda: write_predictions(settings.output_dir / PREDICTIONS, result))
+            on_main_rank(lambda: write_csv(settings.output_dir / PREDICTIONS, table))
         if unusual := int(prediction.novel.sum()):
             notes.append(f"Unlike the training images, so not to be trusted: {unusual:,} (see the column 'novel').")
-        say("\n".join([*notes, f"Predictions for {len(result.images):,} images: {settings.output_dir / PREDICTIONS}"]))
+        say(
+            "\n".join([*notes, f"Predictions for {len(images.manifest):,} images: {settings.output_dir / PREDICTIONS}"])
+        )
         return table
+
+    def table(self, model: Model, features: Features, prediction: Prediction, images: np.ndarray) -> pd.DataFrame:
+        return prediction_table(unscored(prediction, model.classifier.readout, model.labels, images))

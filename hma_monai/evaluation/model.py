@@ -1,6 +1,6 @@
 """A trained classifier with all that is needed to use it, and its stored bundle."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,33 @@ from .classifier import Classifier, build_classifier
 BUNDLES = {"chest_xray": "chest_xray_classification", "fundus": "fundus_dr_classification"}
 TITLES = {"chest_xray": "Chest X-ray classification", "fundus": "Fundus photograph classification"}
 _CARD = Path(__file__).with_name("card.md.jinja")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Storage:
+    """What differs between the stored bundles of a classifier and of its subclasses."""
+
+    kind: str
+    build: Callable[..., Classifier]
+    """From the classifier's `definition()`. Its name must be public, as `hma_monai.NAME`."""
+    bundles: Mapping[str, str]
+    """The shipped bundle to start from, by modality."""
+    titles: Mapping[str, str]
+    summary: str
+    """The model card's first words, which the labels follow."""
+    outputs: str
+    """The card's words for what the network returns."""
+
+
+CLASSIFIER = Storage(
+    kind="classifier",
+    build=build_classifier,
+    bundles=BUNDLES,
+    titles=TITLES,
+    summary="Gives an image a calibrated probability for each of",
+    outputs="probabilities, in the order above. The `inference` config adds an operating threshold, a prediction set, "
+    "data and model uncertainty, and a flag for images unlike the training images.",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +68,9 @@ def require_storable(head: str) -> None:
         )
 
 
-def save_model(folder: Path, model: Model, scores: Mapping[str, Mapping[str, Mapping[str, str]]]) -> None:
+def save_model(
+    folder: Path, model: Model, scores: Mapping[str, Mapping[str, Mapping[str, str]]], storage: Storage = CLASSIFIER
+) -> None:
     """Make `folder` a complete bundle.
 
     Args:
@@ -66,10 +95,10 @@ def save_model(folder: Path, model: Model, scores: Mapping[str, Mapping[str, Map
     }
     stored.write_bundle(
         folder,
-        stored.StoredBundle(kind="classifier", spec=spec, weights=classifier.state_dict()),
-        template=BUNDLES[model.preprocessing.modality],
+        stored.StoredBundle(kind=storage.kind, spec=spec, weights=classifier.state_dict()),
+        template=storage.bundles[model.preprocessing.modality],
         inference={
-            "network_def": {"_target_": "hma_monai.build_classifier", **spec["network"]},
+            "network_def": {"_target_": f"hma_monai.{storage.build.__name__}", **spec["network"]},
             "preprocessing": {
                 "_target_": "hma_monai.build_preprocessing",
                 "size": classifier.image_size,
@@ -77,14 +106,14 @@ def save_model(folder: Path, model: Model, scores: Mapping[str, Mapping[str, Map
             },
         },
         metadata={"network_data_format": formats},
-        card=stored.render_card(_CARD, model=model, title=TITLES[model.preprocessing.modality], scores=scores),
+        card=stored.render_card(_CARD, model=model, storage=storage, scores=scores),
     )
 
 
-def load_model(folder: str | Path) -> Model:
+def load_model(folder: str | Path, storage: Storage = CLASSIFIER) -> Model:
     """The classifier in a training run's `output_dir`, or in a packed copy of it; on the CPU."""
-    bundle = stored.read_bundle(Path(folder), "classifier")
-    spec, classifier = bundle.spec, build_classifier(**bundle.spec["network"])
+    bundle = stored.read_bundle(Path(folder), storage.kind)
+    spec, classifier = bundle.spec, storage.build(**bundle.spec["network"])
     load_strictly(classifier, bundle.weights, folder)
     return Model(
         classifier=classifier,

@@ -62,7 +62,7 @@ class Readout(nn.Module):
 
     def fit_heads(self, features: Features, examples: Examples, settings: HeadSettings) -> list[Tensor]:
         """Fit each head on all examples, and return its out-of-fold logits."""
-        members = zip(self.heads, self._members(features), strict=True)
+        members = zip(self.heads, self.members(features), strict=True)
         return [head.fit(member[:, 0], examples, settings) for head, member in members]
 
     def fit_rest(
@@ -78,7 +78,7 @@ class Readout(nn.Module):
 
     def forward(self, features: Features) -> Tensor:
         """(images, labels): the calibrated logits."""
-        members = zip(self.heads, self._members(features), strict=True)
+        members = zip(self.heads, self.members(features), strict=True)
         return self.calibration(_average([head(member[:, 0])[0] for head, member in members]))
 
     @torch.no_grad()
@@ -102,7 +102,7 @@ class Readout(nn.Module):
     def _samples(self, features: Features) -> tuple[Tensor, Tensor]:
         """Calibrated logits (images, labels, samples) and their weights: members × passes × the head's variance."""
         samples, weights = [], []
-        for head, member in zip(self.heads, self._members(features), strict=True):
+        for head, member in zip(self.heads, self.members(features), strict=True):
             for sampled in (passes := member.unbind(1)[1:] or member.unbind(1)):
                 logits, variance = head(sampled)
                 nodes, shares = normal_samples(self.calibration(logits), variance / self.calibration.temperature**2)
@@ -110,7 +110,8 @@ class Readout(nn.Module):
                 weights.append(shares / len(passes) / len(self.heads))
         return torch.cat(samples, 2), torch.cat(weights)
 
-    def _members(self, features: Features) -> Features:
+    def members(self, features: Features) -> Features:
+        """What each head reads."""
         return [torch.stack(list(features)).mean(0)] if self.ensemble == "features" else features
 
 

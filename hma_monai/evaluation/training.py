@@ -1,5 +1,6 @@
 """The classifier bundles' `train`: fit, score on the test split, and leave a complete bundle."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pandas as pd
 
 from ..core import stored
 from ..core.distributed import on_main_rank, say, select_device
+from ..core.errors import InputError
 from ..core.files import replacing
 from ..core.runs import claiming_output
 from ..data.manifest import Manifest
@@ -38,61 +40,55 @@ class TrainingSettings(FitSettings, BackboneSettings, MetricSettings, DataSettin
 
 
 class ClassifierTrainer:
-    def __init__(self, settings: TrainingSettings, dataset: Manifest, max_epochs: int) -> None:
-        require_storable(settings.head)
-        self.settings, self.dataset = settings.model_copy(update={"epochs": max_epochs}), dataset
+    def __init__(self, load_dataset: Callable[[DataSettings], Manifest], max_epochs: int | None) -> None:
+        """It takes its settings only in `run`, since the model zoo's checks build it without a data set."""
+        self.load_dataset, self.max_epochs = load_dataset, max_epochs
 
-    def run(self) -> Model:
-        settings, device = self.settings, select_device(self.settings.device)
+    def run(self, settings: TrainingSettings) -> Model:
+        require_storable(settings.head)
+        if self.max_epochs not in (None, settings.epochs):
+            raise InputError("Set the length of the run with --epochs.")
+        dataset, device, folder = self.load_dataset(settings), select_device(settings.device), settings.output_dir
         backbones = load_backbones(settings.backbone, settings, settings.ensemble, settings.seed)
-        inputs = {"data": self.dataset.fingerprint(), "backbones": backbones.identity()}
+        inputs = {"data": dataset.fingerprint(), "backbones": backbones.identity()}
         writes = [*stored.BUNDLE_FILES, *EVALUATION_FILES, SPLITS, SKIPPED, TRAINING_KEYS]
         with claiming_output(settings, "classifier training", inputs, writes):
-            images = load_splits(self.dataset, backbones, settings)
+            images = load_splits(dataset, backbones, settings)
             training, test = images.split("train"), images.split("test")
             learner = Learner(backbones.encoders, training, settings, device, settings.cache_dir)
             fit = learner.fit(seed=settings.seed)
             model = Model(
                 classifier=fit.classifier,
-                labels=self.dataset.labels,
+                labels=dataset.labels,
                 preprocessing=backbones.preprocessing,
                 table_policy=settings.part(TablePolicy).model_dump(exclude={"skip_unreadable"}),
-                training_fingerprint=self.dataset.split("train").fingerprint(),
+                training_fingerprint=dataset.split("train").fingerprint(),
                 facts=training_facts(training.manifest, backbones, settings, settings.seed),
-                notes=tuple(fit_notes(fit, self.dataset.labels)),
+                notes=tuple(fit_notes(fit, dataset.labels)),
             )
-            notes = (*model.notes, *write_skipped(settings.output_dir, [images.manifest]))
-            for note in notes:
-                say(note)
+            notes = (*model.notes, *write_skipped(folder, [images.manifest]))
             scores = _held_out_scores(fit, training.manifest)
             if np.isfinite(test.manifest.targets).any():
-                scores = self._test_scores(learner, model, test, notes, backbones) | scores
-            on_main_rank(lambda: self._save(model, scores, images))
-        say(f"The classifier is in {settings.output_dir}")
+                result = scored(
+                    learner.predict(fit.classifier, test), fit.classifier.readout, model.labels, test.manifest
+                )
+                provenance = Provenance(
+                    title=TITLES[settings.modality],
+                    facts=model.facts,
+                    weights=backbones.named_hashes("Backbone"),
+                    notes=notes,
+                    settings=settings.model_dump() | backbones.preprocessing.model_dump(),
+                )
+                metrics = on_main_rank(lambda: write_evaluation(folder, [result], provenance, settings))
+                say(headline(metrics))
+                scores = {
+                    f"On the test split ({size_of(test.manifest)}), with 95% intervals:": card_cells(metrics)
+                } | scores
+            on_main_rank(lambda: save_splits(folder, dataset, images.manifest))
+            on_main_rank(lambda: save_training_keys(folder, training))
+            on_main_rank(lambda: save_model(folder, model, scores))
+        say("\n".join([*notes, f"The classifier is in {folder}"]))
         return model
-
-    def _test_scores(
-        self, learner: Learner, model: Model, test: ImageSet, notes: tuple[str, ...], backbones: Backbones
-    ) -> Scores:
-        settings, classifier = self.settings, model.classifier
-        result = scored(learner.predict(classifier, test), classifier.readout, model.labels, test.manifest)
-        provenance = Provenance(
-            title=TITLES[settings.modality],
-            facts=model.facts,
-            weights=backbones.named_hashes("Backbone"),
-            notes=notes,
-            settings=settings.model_dump(),
-        )
-        metrics = on_main_rank(lambda: write_evaluation(settings.output_dir, [result], provenance, settings))
-        say(headline(metrics))
-        return {f"On the test split ({size_of(test.manifest)}), with 95% intervals:": _cells(metrics)}
-
-    def _save(self, model: Model, scores: Scores, images: ImageSet) -> None:
-        folder = self.settings.output_dir
-        save_splits(folder, self.dataset, images.manifest)
-        with replacing(folder / TRAINING_KEYS) as path:
-            np.save(path, images.split("train").pixels.keys)
-        save_model(folder, model, scores)
 
 
 def load_splits(dataset: Manifest, backbones: Backbones, settings: DataSettings) -> ImageSet:
@@ -107,7 +103,13 @@ def save_splits(folder: Path, dataset: Manifest, readable: Manifest) -> None:
     replace(dataset.excluding(readable.skipped), skipped=readable.skipped).save_splits(folder / SPLITS)
 
 
-def _cells(metrics: pd.DataFrame) -> dict[str, dict[str, str]]:
+def save_training_keys(folder: Path, training: ImageSet) -> None:
+    with replacing(folder / TRAINING_KEYS) as path:
+        np.save(path, training.pixels.keys)
+
+
+def card_cells(metrics: pd.DataFrame) -> dict[str, dict[str, str]]:
+    """The model card's table, from that of `metrics.csv`."""
     cells: dict[str, dict[str, str]] = {}
     for row in metrics[metrics["metric"].isin(_CARD_METRICS)].to_dict("records"):
         text = f"{number(row['value'])} ({interval(row)})".removesuffix(" ()")

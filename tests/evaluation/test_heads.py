@@ -52,7 +52,7 @@ def test_sgd_is_the_thesis_protocol_in_plain_torch(problem):
     for _ in range(10):
         for rows in torch.randperm(300, generator=generator).split(128):
             optimiser.zero_grad()
-            F.binary_cross_entropy_with_logits(layer(features[rows]), examples.targets[rows]).backward()
+            (2 * F.binary_cross_entropy_with_logits(layer(features[rows]), examples.targets[rows])).backward()
             optimiser.step()
         schedule.step()
     torch.testing.assert_close(head(features)[0], layer(features), atol=1e-4, rtol=1e-4)

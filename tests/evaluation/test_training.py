@@ -158,9 +158,8 @@ def test_bad_input_is_refused_with_its_cause(run_chest, trained, tiny_backbone, 
 
 @pytest.mark.parametrize("bundle", BOTH)
 @pytest.mark.parametrize(("config", "kind"), [("train", "train"), ("inference", "infer")])
-def test_the_configs_have_what_monai_requires(bundle, config, kind, chest_phantoms, fundus_phantoms, tmp_path):
-    keys = {"dataset_dir": chest_phantoms if "chest" in bundle else fundus_phantoms, "output_dir": tmp_path}
-    workflow = ConfigWorkflow(str(config_path(bundle, config)), workflow_type=kind, **keys)
+def test_the_configs_have_what_monai_requires(bundle, config, kind):
+    workflow = ConfigWorkflow(str(config_path(bundle, config)), workflow_type=kind)
     workflow.initialize()
     assert workflow.check_properties() == []
 

@@ -48,7 +48,10 @@ class LinearHead(Head):
 
 
 class SgdHead(LinearHead):
-    """DINO's linear evaluation on raw features: momentum 0.9, a cosine rate, no penalty."""
+    """DINO's linear evaluation on raw features: momentum 0.9, a cosine rate, no penalty.
+
+    The labels' losses are summed, so that a label learns as fast among five as it would alone.
+    """
 
     def fit(self, features: Tensor, examples: Examples, settings: HeadSettings) -> Tensor:
         # One model for each fold and one for all examples, trained side by side on the same batches.
@@ -77,7 +80,7 @@ def _descend(features: Tensor, examples: Examples, used: Tensor, settings: HeadS
             batch, targets = features[rows], examples.targets[rows, None]
             known = targets.isfinite() & used[rows, :, None]
             logits = torch.einsum("nd,mld->nml", batch, weights) + biases
-            error = (logits.sigmoid() - targets).where(known, 0) / known.sum((0, 2), keepdim=True).clamp(min=1)
+            error = (logits.sigmoid() - targets).where(known, 0) / known.sum(0).clamp(min=1)
             weights -= rate * weight_velocity.mul_(0.9).add_(torch.einsum("nml,nd->mld", error, batch))
             biases -= rate * bias_velocity.mul_(0.9).add_(error.sum(0))
     return weights, biases

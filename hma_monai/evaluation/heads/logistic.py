@@ -24,16 +24,19 @@ class LogisticSolver:
         self.inputs[:, :-1].copy_(features).sub_(self.mean).div_(self.scale)
         self._variances, self._axes = _principal_axes(self.inputs[:: 1 + len(features) // _COVARIANCE_ROWS, :-1])
 
-    def solve(self, start: Tensor, targets: Tensor, penalty: Tensor, tolerance: float = 1e-8) -> tuple[Tensor, Tensor]:
+    def solve(
+        self, start: Tensor, targets: Tensor, penalty: Tensor, tolerance: float = 1e-8, offset: Tensor | float = 0.0
+    ) -> tuple[Tensor, Tensor]:
         """Minimise Σ cross-entropy + penalty/2·|w|² for each problem. Return the weights and every image's logit.
 
         Args:
             targets: (problems, images). A problem leaves out its NaNs.
             penalty: (problems,).
             tolerance: about how far above its minimum a loss may stay, in nats per image.
+            offset: (problems, images), added to the logits: the weights then correct an earlier model.
         """
         known, truth, ridge = targets.isfinite().float(), targets.nan_to_num(), self.ridge(penalty)
-        weights, logits = start.clone(), start @ self.inputs.T
+        weights, logits = start.clone(), start @ self.inputs.T + offset
         direction, last_gradient, last_size = torch.zeros_like(start), torch.zeros_like(start), penalty * torch.inf
         for _ in range(_MOST_STEPS):
             error, curvature = _derivatives(logits, truth, known)
