@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -56,7 +57,7 @@ def write_chexpert(folder: Path, rows: int) -> None:
     """Four images a patient, in two studies."""
     random = np.random.default_rng(0)
     study = "CheXpert-v1.0-small/train/patient{:05d}/study{}/view{}_frontal.jpg"
-    table = {"Path": [study.format(row // 4, row // 2 % 2 + 1, row % 2 + 1) for row in range(rows)]}
+    table: dict[str, Any] = {"Path": [study.format(row // 4, row // 2 % 2 + 1, row % 2 + 1) for row in range(rows)]}
     choices = {"Sex": ["Male", "Female"], "Age": list(map(str, range(18, 91))), "Frontal/Lateral": ["Frontal"]}
     choices |= {"AP/PA": ["AP", "PA"]} | {label: ["", "", "1.0", "0.0", "-1.0"] for label in CHEXPERT_LABELS}
     table |= {title: random.choice(np.array(values, object), rows) for title, values in choices.items()}
@@ -78,7 +79,10 @@ def tables(folder: Path) -> None:
 
 
 def files(folder: Path) -> None:
-    """A data set of CheXpert's size with very small images, which leaves the cost of the bookkeeping."""
+    """A data set of CheXpert's size with very small images, which leaves the cost of the bookkeeping.
+
+    Making and deleting its files takes minutes.
+    """
     write_chexpert(folder, CHEXPERT_ROWS)
     Image.new("L", (8, 8)).save(folder / "sample.jpg")
     content = (folder / "sample.jpg").read_bytes()

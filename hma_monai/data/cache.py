@@ -87,7 +87,7 @@ class PixelStore:
             if (_slots(keys, records := self._records()) < 0).any():
                 with self._locked():
                     absent = np.flatnonzero(_slots(keys, self._records()) < 0)  # another run may have added some
-                    reasons = self._add({paths[row]: int(keys[row]) for row in absent})
+                    reasons = self._add({paths[row]: int(keys[row]) for row in absent.tolist()})
                     records = self._records()
             slots = _slots(keys, records)
             found = slots >= 0

@@ -19,6 +19,7 @@ SPLIT_WORDS = (
     | dict.fromkeys(("test", "testing", "private"), "test")
 )
 _ROUNDED_BY_SPREADSHEET = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
+_NO_VALUE = re.compile(r"#?n/a|nan?|null|none|unknown|[-?]|#[a-z/0]+[!?]", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"0*(\d+)([.,]0)?")
 
 
@@ -69,9 +70,16 @@ def image(text: str) -> str:
     return identifier(text).replace("\\", "/").removeprefix("./")
 
 
-def patient_key(patient: str) -> str:
+def patient(text: str) -> str:
+    if _NO_VALUE.fullmatch(text):
+        raise ValueError("is not a patient's id. Fill it in, or remove the row: its patient may be in another split")
+    return identifier(text)
+
+
+def patient_key(name: str) -> str:
     """Equal for all spellings of one patient: P7 and p7, or 007, 7 and 7.0."""
-    return match[1] if (match := _WHOLE_NUMBER.fullmatch(patient)) else patient.casefold()
+    name = unicodedata.normalize("NFKC", name)
+    return match[1] if (match := _WHOLE_NUMBER.fullmatch(name)) else name.casefold()
 
 
 def sex(text: str) -> str:

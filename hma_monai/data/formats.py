@@ -23,7 +23,7 @@ _GROUPS = {
     "age": (cells.age_band, ("age", "patient age")),
     "view": (cells.view, ("view", "view position", "AP/PA", "Frontal/Lateral")),
 }
-_CHEXPERT_PATH = re.compile(r"(?:^|/)((?:[^/]+/)?patient\d+/study\d+/.+)", re.IGNORECASE)
+_CHEXPERT_PATH = re.compile(r"(?:[^/]*/)*?((?:[^/]+/)?patient\d+/study\d+/.+)", re.IGNORECASE)
 _LIKE_A_PATIENT = re.compile(r"patient|subject|person|participant|mrn|^case|^(p|pat|pt)?id$")
 
 
@@ -55,7 +55,7 @@ def _groups(table: Table) -> dict[str, np.ndarray]:
 def _chexpert(table: Table) -> Rows:
     def image(text: str) -> str:
         """Without the data set's own folder, which users rename."""
-        if match := _CHEXPERT_PATH.search(cells.image(text)):
+        if match := _CHEXPERT_PATH.match(cells.image(text)):
             return match[1]
         raise ValueError("names no patient, as train/patient00001/study1/view1_frontal.jpg does")
 
@@ -69,7 +69,7 @@ def _chexpert(table: Table) -> Rows:
 
 def _has_chexpert_paths(table: Table) -> bool:
     paths = table.require("Path").texts[:10]
-    return not table.find(*_PATIENT) and any(_CHEXPERT_PATH.search(path.replace("\\", "/")) for path in paths)
+    return not table.find(*_PATIENT) and any(_CHEXPERT_PATH.match(path.replace("\\", "/")) for path in paths)
 
 
 def _nih(table: Table) -> Rows:
@@ -85,7 +85,7 @@ def _nih(table: Table) -> Rows:
     found = table.require("Finding Labels").parse(findings, int)
     return Rows(
         images=images,
-        patients=table.require("Patient ID").parse(lambda text: cells.patient_key(cells.identifier(text))),
+        patients=table.require("Patient ID").parse(lambda text: cells.patient_key(cells.patient(text))),
         splits=_nih_splits(table),
         labels={name: (found & bits[label_key(name)] > 0).astype(np.float32) for name in NIH_LABELS},
         groups=_groups(table),
@@ -163,7 +163,7 @@ def _own(table: Table, image_name: Callable[[str], str] = cells.image) -> Rows:
             labels[name] = column.parse(cells.label, np.float32)
     return Rows(
         images=image.parse(image_name),
-        patients=patient.parse(cells.identifier) if patient and any(patient.texts) else None,
+        patients=patient.parse(cells.patient) if patient and any(patient.texts) else None,
         splits=split.parse(cells.split) if split and any(split.texts) else None,
         labels=labels,
         groups=_groups(table),

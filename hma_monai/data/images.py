@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageError
@@ -125,7 +126,7 @@ def _with_low_bytes(high: Image.Image, path: str) -> np.ndarray:
     Decoding it again with the opposite byte order gives the low byte.
     """
     with _opened(path) as low:
-        first = low.tile[0].args
+        first: Any = low.tile[0].args
         layout = first if isinstance(first, str) else first[0]
         grey = layout == "LA;16B"  # of its four bytes, ARGB takes the second for red
         swapped = "ARGB" if grey else layout[:-1] + ("L" if layout.endswith("B") else "B")

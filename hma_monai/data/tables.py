@@ -63,14 +63,13 @@ class Table:
 
 
 def read_table(path: Path, image_titles: Collection[str]) -> Table:
-    """The table in `path`. Its header is the first row that has one of `image_titles`."""
+    """The table in `path`. Its header is the row that has one of `image_titles`."""
     wanted = {plain(title) for title in image_titles}
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES / 1e9:g} GB")
-        cells = _read_cells(
-            _sheet_as_csv(path, wanted) if path.suffix.lower() == ".xlsx" else path.read_bytes(), wanted
-        )
+        content = _sheet_as_csv(path, wanted) if path.suffix.lower() == ".xlsx" else path.read_bytes()
+        cells = _read_cells(content, wanted)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx.") from None
     except Exception as error:  # a damaged workbook can fail in almost any way
@@ -85,26 +84,27 @@ def _read_cells(content: bytes, wanted: set[str]) -> pd.DataFrame:
         raise ValueError(f"it is over the limit of {MAX_ROWS:,} rows")
     if not (header := _find_header(content, wanted)):
         raise ValueError("no row names the columns. One of them must be called 'image'")
-    above, delimiter, width = header
+    delimiter, above, sample = header
+    # As a category, a column of a few distinct texts takes a byte a cell. Columns of ids would only be slowed.
+    columns = list(itertools.zip_longest(*sample))
+    kinds = {place: "category" if len(set(column[above:])) < 8 else object for place, column in enumerate(columns)}
     cells = pd.read_csv(
-        io.BytesIO(content), sep=delimiter, header=None, names=range(width), dtype=object,
+        io.BytesIO(content), sep=delimiter, header=None, names=range(len(columns)), dtype=kinds,
         na_filter=False, skip_blank_lines=False, skipinitialspace=True, encoding="utf-8-sig",
     )  # fmt: skip
     cells.index += 1
     return cells.iloc[above:]
 
 
-def _find_header(content: bytes, wanted: set[str]) -> tuple[int, str, int] | None:
-    """How many rows lie above the header, the delimiter, and the most cells in a row."""
+def _find_header(content: bytes, wanted: set[str]) -> tuple[str, int, list[list[str]]] | None:
+    """The delimiter, how many rows lie above the header, and the file's first rows."""
     lines = list(itertools.islice(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig"), _LINES_TO_FIND_HEADER))
     found = []
     for delimiter in ",;\t|":
         rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
-        for above, row in enumerate(rows):
-            if wanted & set(map(plain, row)):
-                # A title that happens to be "Image" stands alone in its row.
-                found.append((sum(map(bool, row)) < 2, above, delimiter, max(map(len, rows))))
-    return min(found)[1:] if found else None
+        found += [(delimiter, above, rows) for above, row in enumerate(rows) if wanted & set(map(plain, row))]
+    # A title may say "Image" too, but it fills fewer cells.
+    return max(found, key=lambda header: sum(map(bool, header[2][header[1]])), default=None)
 
 
 def _sheet_as_csv(path: Path, wanted: set[str]) -> bytes:
@@ -122,8 +122,8 @@ def _tidy(path: Path, cells: pd.DataFrame) -> Table:
     coded = []
     filled, like_header = np.zeros(len(cells), bool), np.ones(len(cells), bool)
     for place, title in enumerate(titles):
-        codes, distinct = pd.factorize(cells[place].to_numpy())
-        texts = np.array([text.strip() for text in distinct], object)
+        codes, distinct = pd.factorize(cells.pop(place))
+        texts = np.array([text.strip() for text in distinct.tolist()], object)
         filled |= (texts != "")[codes]
         like_header &= (texts == title)[codes]
         coded.append((codes.astype(np.int32), texts))
