@@ -94,7 +94,7 @@ def referral_chart(results: Sequence[Predictions], referral: pd.DataFrame) -> Ch
                     axes.plot(100 * rows["referred"], rows["value"], "--", color=colour, linewidth=1)
         label_axes(axes, "Images referred (%)", "", _TREND)
     caption = (
-        "Referral curves, as means over labels, with 95% intervals. A curve ends early if the remaining images of "
+        f"Referral curves{_of_means(referral)}, with 95% intervals. A curve ends early if the remaining images of "
         "a label are all of one class."
     )
     return Chart(name="referral", svg=as_svg(figure), caption=caption)
@@ -112,12 +112,16 @@ def efficiency_chart(metrics: pd.DataFrame, repeats: pd.DataFrame, names: Sequen
         ticks = [f"{percent(row['label_fraction'])}{'*' * bool(labels_covered(row))}" for _, row in rows.iterrows()]
         axes.set_xticks(np.log10(rows["label_fraction"]), ticks)
         label_axes(axes, "Training labels used", "", _TREND)
-    caption = "Label efficiency, as means over labels, with 95% intervals over test patients."
+    caption = f"Label efficiency{_of_means(metrics)}, with 95% intervals over test patients."
     if len(repeats):
         caption += " A cross is one repeat, with its own draw of patients, over the labels that it could fit."
     if any(labels_covered(row) for _, row in metrics.iterrows() if row["metric"] in names):
         caption += " * This mean leaves out labels that were undefined, so it is not comparable with the others."
     return Chart(name="label_efficiency", svg=as_svg(figure), caption=caption)
+
+
+def _of_means(rows: pd.DataFrame) -> str:
+    return ", as means over labels" if rows["n_labels"].max() > 1 else ""
 
 
 def _trend(axes: "Axes", x: Any, rows: pd.DataFrame, colour: str) -> None:

@@ -69,7 +69,11 @@ def _means_table(metrics: pd.DataFrame) -> Table:
 
 def _summary(metrics: pd.DataFrame) -> Section:
     every = _labels(metrics)
-    scope = f"The label is {every[0]}." if len(every) == 1 else f"Each value is a mean over labels: {', '.join(every)}."
+    scope = (
+        f"The one label is “{every[0]}”."
+        if len(every) == 1
+        else f"Each value is a mean over labels: {', '.join(every)}."
+    )
     text = f"{scope} Under each value is its 95% interval over patients. Arrows point to the better side."
     return Section("Summary", [text, _means_table(metrics), _accuracy_of_guessing(metrics)])
 
@@ -77,9 +81,9 @@ def _summary(metrics: pd.DataFrame) -> Section:
 def _accuracy_of_guessing(metrics: pd.DataFrame) -> str:
     """With rare findings, a high accuracy means little unless this stands beside it."""
     rows = rows_of(metrics[metrics["label"] != MEAN], metric="accuracy").drop_duplicates(["dataset", "label"])
-    shares = (1 - rows["n_positive"] / rows["n_images"]).groupby(rows["dataset"], sort=False).mean()
+    shares = (1 - rows["n_rarest"] / rows["n_images"]).groupby(rows["dataset"], sort=False).mean()
     scores = " and ".join(f"{number(share)} on {dataset}" for dataset, share in shares.items())
-    return f"For comparison, always answering “negative” has an accuracy of {scores}."
+    return f"For comparison, always giving the commoner answer has an accuracy of {scores}."
 
 
 def _by_label(findings: Findings) -> Section:

@@ -129,8 +129,8 @@ def test_the_report_renders_in_a_browser(evaluation):
         assert cell.split("\n") == [f"{mean.value:.3f}", f"{mean.ci_low:.3f}–{mean.ci_high:.3f}", "3 of 4 labels"]
         text = page.inner_text("body")
         assert all(part in text for part in (LABELS[1], "undefined", "ab" * 32, "15 bins", ABOUT.notes[0], "Coverage"))
-        truth = predictions().truth
-        assert f"accuracy of {1 - truth.mean():.3f} on home" in text
+        share = predictions().truth.mean(0)
+        assert f"accuracy of {np.maximum(share, 1 - share).mean():.3f} on home" in text
         assert "90 †" in text
         page.set_viewport_size({"width": 400, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
