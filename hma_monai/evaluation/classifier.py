@@ -6,12 +6,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from ..networks.tracing import Traceable
 from ..networks.vit import build_backbone
 from .encoder import Encoder
 from .readout import Ensemble, Prediction, Readout
 
 
-class Classifier(nn.Module):
+class Classifier(Traceable):
     """Takes (batch, channels, size, size) in [0, 1]. For cached features, call `readout.predict`."""
 
     def __init__(self, encoders: Sequence[Encoder], readout: Readout) -> None:
@@ -29,6 +30,9 @@ class Classifier(nn.Module):
     def predict(self, images: Tensor) -> Prediction:
         """The probabilities with decisions, prediction sets, uncertainty and novelty."""
         return self.readout.predict([encoder(images) for encoder in self.encoders])
+
+    def example_input(self) -> Tensor:
+        return self.encoders[0].network.example_input()
 
     def definition(self) -> dict[str, Any]:
         """The arguments with which `build_classifier` makes a module that fits this one's state dict."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .architecture import Architecture
 from .attention import VARIANTS
 from .noise import NO_NOISE, Noise, can_skip
+from .tracing import Traceable
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -36,7 +37,9 @@ class PatchEmbedding(nn.Module):
         assert self.proj.bias is not None
         weight = self.proj.weight / self.std
         bias = self.proj.bias - (weight * self.mean).sum((1, 2, 3))
-        if images.shape[1] == 1:
+        if torch.jit.is_tracing():  # a trace keeps one branch, which must serve grey and colour
+            images = images.expand(-1, 3, -1, -1)
+        elif images.shape[1] == 1:
             weight = weight.sum(1)
         size = self.patch_size
         rows, columns = images.shape[2] // size, images.shape[3] // size
@@ -84,7 +87,7 @@ def _add_branch(stream: Tensor, branch: Callable[[Tensor], Tensor], x: Tensor, s
     return stream.index_add(0, kept, branch(x.index_select(0, kept)) * scale[kept, None, None])
 
 
-class VisionTransformer(nn.Module):
+class VisionTransformer(Traceable):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
@@ -116,6 +119,9 @@ class VisionTransformer(nn.Module):
         assert isinstance(last, Block)
         rows = images.shape[2] // self.architecture.patch_size
         return last.attn.cls_weights(last.norm1(x))[:, :, 1:].unflatten(2, (rows, -1))
+
+    def example_input(self) -> Tensor:
+        return self.cls_token.new_zeros(2, 3, self.architecture.image_size, self.architecture.image_size)
 
     def _tokens(self, images: Tensor) -> Tensor:
         patches = self.patch_embed(images)
