@@ -1,5 +1,6 @@
 """The pretraining bundle's `inference`: embeddings and attention overlays for a folder of images."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
@@ -40,11 +41,13 @@ class EmbeddingSettings(Preprocessing, RunSettings):
 
 
 class Embedder:
-    def __init__(self, settings: EmbeddingSettings, dataset: Manifest, inferer: Inferer) -> None:
-        self.settings, self.dataset, self.inferer = settings, dataset, inferer
+    """It gets its settings only when it runs, because the model zoo's checks build it without a `dataset_dir`."""
 
-    def run(self) -> Path:
-        settings, device = self.settings, select_device(self.settings.device)
+    def __init__(self, list_images: Callable[[Path], Manifest], inferer: Inferer) -> None:
+        self.list_images, self.inferer = list_images, inferer
+
+    def run(self, settings: EmbeddingSettings) -> Path:
+        dataset, device = self.list_images(settings.dataset_dir), select_device(settings.device)
         if settings.backbone is None and not (settings.bundle_root / "models").is_dir():
             raise InputError("This bundle has no weights of its own. Add --backbone with a pretraining output_dir.")
         stated = {"heads": settings.backbone_heads} if settings.backbone_heads else {}
@@ -52,25 +55,30 @@ class Embedder:
         given = settings.model_dump(include=settings.model_fields_set & Preprocessing.model_fields.keys())
         preprocessing = Preprocessing.parse((backbone.preprocessing or {}) | given)
         network = backbone.network.to(device)
-        inputs = {"images": self.dataset.fingerprint(), "weights": backbone.sha256}
+        inputs = {"images": dataset.fingerprint(), "weights": backbone.sha256}
         with claiming_output(settings, "embedding", inputs, ["embeddings.npz", "attention"]):
             size = network.architecture.image_size
-            manifest, pixels = cached_pixels(
-                self.dataset, preprocessing, size, settings.cache_dir, settings.skip_unreadable
-            )
+            manifest, pixels = cached_pixels(dataset, preprocessing, size, settings.cache_dir, settings.skip_unreadable)
             features = map_images(partial(self.inferer, network=network.features), pixels, device, "Embedding")
-            on_main_rank(lambda: self._write(manifest, pixels, features, network))
+            on_main_rank(lambda: self._write(settings, manifest, pixels, features, network))
         say(f"Embeddings of {len(manifest):,} images, and attention overlays, are in {settings.output_dir}")
         return settings.output_dir
 
     @torch.no_grad()
-    def _write(self, manifest: Manifest, pixels: Pixels, features: torch.Tensor, network: VisionTransformer) -> None:
-        folder = self.settings.output_dir
+    def _write(
+        self,
+        settings: EmbeddingSettings,
+        manifest: Manifest,
+        pixels: Pixels,
+        features: torch.Tensor,
+        network: VisionTransformer,
+    ) -> None:
+        folder = settings.output_dir
         with replacing(folder / "embeddings.npz") as path:
             np.savez(path, images=np.array(manifest.images.tolist()), embeddings=features.numpy())
         if manifest.skipped:
             write_csv(folder / "skipped.csv", pd.DataFrame(manifest.skipped.items(), columns=["image", "reason"]))
-        for row, name in enumerate(manifest.images[: self.settings.attention_images]):
+        for row, name in enumerate(manifest.images[: settings.attention_images]):
             image = pixels[np.array([row])] / 255
             maps = network.attention_maps(image.to(network.cls_token.device)).cpu()
             with replacing(folder / "attention" / f"{name}.png") as path:
