@@ -1,21 +1,11 @@
 """`predictions.csv`: a row per image and label."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 
-from ..core.files import write_csv
 from ..metrics.predictions import Predictions
 
 _SET_NAMES = np.array(["neither", "negative", "positive", "either"], dtype=object)
-
-
-def write_predictions(path: Path, predictions: Predictions) -> pd.DataFrame:
-    """Write an inference run's table to `path`, and return it."""
-    table = prediction_table(predictions)
-    write_csv(path, table)
-    return table
 
 
 def prediction_table(result: Predictions) -> pd.DataFrame:

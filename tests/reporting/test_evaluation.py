@@ -9,11 +9,12 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
+from hma_monai.core.files import write_csv
 from hma_monai.metrics.predictions import Predictions, Provenance
 from hma_monai.metrics.settings import MetricSettings
 from hma_monai.reporting.console import headline
 from hma_monai.reporting.evaluation import EVALUATION_FILES, write_evaluation
-from hma_monai.reporting.predictions import write_predictions
+from hma_monai.reporting.predictions import prediction_table
 from hma_monai.reporting.resamples import read_resamples
 
 LABELS = ("Edema", "<b>Mass</b> & $x_{1$", "=1+1", "胸水")
@@ -167,9 +168,8 @@ def test_the_headline(evaluation):
 def test_inference_keeps_probability_threshold_and_uncertainty_apart(tmp_path):
     result = predictions(["a", "b"], 2, truth=None, patients=None, novel=np.array([True, False]))
     sets = np.array([[[True, True], [True, True]], [[True, False], [True, True]]])
-    write_predictions(
-        tmp_path / "p.csv", replace(result, logits=np.array([[0, np.nan], [-2, np.nan]]), conformal_sets=sets)
-    )
+    result = replace(result, logits=np.array([[0, np.nan], [-2, np.nan]]), conformal_sets=sets)
+    write_csv(tmp_path / "p.csv", prediction_table(result))
     table = pd.read_csv(tmp_path / "p.csv", keep_default_na=False, dtype=str)
     assert table[["image", "label", "threshold", "positive", "conformal_set", "novel"]].to_numpy().tolist() == [
         ["secret_0.png", "a", "0.3", "1", "either", "1"],
