@@ -24,6 +24,9 @@ _HOMES = {
     "load_model": "evaluation.model",
     "PredictionSettings": "evaluation.inference",
     "Predictor": "evaluation.inference",
+    "build_zero_shot": "zero_shot.model",
+    "load_zero_shot": "zero_shot.model",
+    "ZeroShotPredictor": "zero_shot.inference",
 }
 __all__ = list(_HOMES)
 

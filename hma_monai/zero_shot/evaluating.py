@@ -1,0 +1,120 @@
+"""The zero-shot bundle's `evaluate`: the benchmark from a backbone, a rotation, or a trained model as it is."""
+
+from typing import Literal, Self, cast
+
+import pandas as pd
+from pydantic import model_validator
+
+from ..core.distributed import say, select_device
+from ..core.runs import claiming_output
+from ..core.settings import RunSettings, UserPath
+from ..data.policy import TablePolicy
+from ..evaluation.features import extract_features
+from ..evaluation.images import SKIPPED, write_skipped
+from ..evaluation.tables import load_for_scoring, require_labelled
+from ..evaluation.unseen import unseen_images
+from ..metrics.predictions import Provenance
+from ..metrics.tables import MEAN
+from ..networks.weights import weights_hash
+from .experiment import Experiment, ExperimentSettings
+from .model import TITLE, ZeroShotClassifier, load_zero_shot
+from .report import as_text, verdict
+from .results import RESULT_FILES, ROTATION, Outcome, write_results, write_table
+from .rivals import rivals, with_mean_controls
+from .rotation import rotate
+from .scoring import ScoreSettings
+from .task import load_task, protocol_rows, teaching_rows, with_columns
+from .trial import Sample
+
+_FOR_SCORING = {
+    *RunSettings.model_fields,
+    *TablePolicy.model_fields,
+    *ScoreSettings.model_fields,
+    "no_finding",
+    "model",
+}
+_FEWER_RIVALS = "The peer and the other controls need training: they are in the report of this model's training run."
+
+
+class EvaluationSettings(ExperimentSettings):
+    """The keys of `evaluate.json`."""
+
+    no_finding: Literal["keep", "drop"] | None = None  # type: ignore[assignment]
+    """By default images with none of the labels are dropped, as in the published benchmark; but kept for `model`."""
+    rotate: bool = False
+    """Score no test image. Let each seen label stand in for the unseen, on training patients: for choosing keys."""
+    model: UserPath | None = None
+    """A trained zero-shot model to score as it is."""
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.model and (stated := sorted(self.model_fields_set - _FOR_SCORING)):
+            raise ValueError(f"'{stated[0]}' is for fitting, and 'model' is scored as it is. Leave out one of them.")
+        return self
+
+
+class ZeroShotEvaluator:
+    def run(self, settings: EvaluationSettings) -> pd.DataFrame:
+        """Write the results, and return the content of `metrics.csv`, or of `rotation.csv`."""
+        usual = "keep" if settings.model else "drop"
+        settings = settings.model_copy(update={"no_finding": settings.no_finding or usual})
+        table, notes = (_score_model if settings.model else _rotate if settings.rotate else _fit_and_score)(settings)
+        say("\n".join([*notes, f"The results are in {settings.output_dir}"]))
+        return table
+
+
+def _fit_and_score(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]:
+    task = load_task(settings)
+    require_labelled(task.dataset.select(protocol_rows(task.dataset, settings.no_finding)).split("test"), "test split")
+    experiment = Experiment(task, settings)
+    with experiment.running("zero-shot evaluation"):
+        metrics, summary = experiment.score()
+    return metrics, [*experiment.notes(), *experiment.skipped, summary]
+
+
+def _rotate(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]:
+    task = load_task(settings)
+    experiment = Experiment(task, settings)
+    with experiment.running("zero-shot rotation"):
+        sample = experiment.sample
+        table = rotate(
+            sample.select(teaching_rows(sample.manifest, task.seen)).with_labels(task.seen),
+            experiment.fit,
+            lambda trial, held_out: rivals(trial, held_out) | experiment.ablations(trial, held_out),
+            settings,
+            settings.seed,
+        )
+        table = write_table(settings.output_dir / ROTATION, table)
+    return table, [as_text(table, [MEAN]), *experiment.skipped, verdict(table, MEAN)]
+
+
+def _score_model(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]:
+    assert settings.model is not None
+    model, folder = load_zero_shot(settings.model), settings.output_dir
+    classifier, notes = cast(ZeroShotClassifier, model.classifier), [*model.notes, _FEWER_RIVALS]
+    stated = settings.model_dump(include=settings.model_fields_set & TablePolicy.model_fields.keys())
+    table = load_for_scoring(settings.dataset_dir, model.labels, TablePolicy.parse({**model.table_policy, **stated}))
+    dataset, sha256 = with_columns(table, model.labels), weights_hash(classifier.state_dict())
+    inputs = {"data": dataset.fingerprint(), "weights": sha256}
+    with claiming_output(settings, "zero-shot evaluation", inputs, [*RESULT_FILES, SKIPPED]):
+        images = unseen_images(dataset, model, settings.model, settings, notes)
+        images = images.select(protocol_rows(images.manifest, settings.no_finding))
+        notes += write_skipped(folder, [require_labelled(images.manifest, "scored part")])
+        features = extract_features(
+            classifier.encoders, images.pixels, select_device(settings.device), settings.cache_dir, with_passes=False
+        )
+        test, readout = Sample(images.manifest, features), classifier.cpu().readout
+        keys = settings.model_dump(include=_FOR_SCORING)
+        outcome = Outcome(
+            test=images.manifest,
+            unseen=model.labels[readout.labels :],
+            methods=with_mean_controls(
+                test.logits(readout), test.unseen_logits(classifier.unseen), classifier.similarities
+            ),
+            ablations={},
+            provenance=Provenance(
+                title=TITLE, facts=model.facts, weights={"Model": sha256}, notes=tuple(notes), settings=keys
+            ),
+        )
+        metrics, summary = write_results(folder, outcome, settings)
+    return metrics, [*notes, summary]

@@ -1,0 +1,118 @@
+"""From a data set to a fitted and scored trial: what `train` and `evaluate` share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from ..core.distributed import select_device
+from ..core.runs import claiming_output
+from ..evaluation.backbones import BackboneSettings, load_backbones
+from ..evaluation.describing import label_notes, training_facts
+from ..evaluation.features import extract_features
+from ..evaluation.images import SKIPPED, write_skipped
+from ..evaluation.learner import FitSettings
+from ..evaluation.training import SPLITS, load_splits, save_splits
+from ..metrics.predictions import Provenance
+from .model import TITLE
+from .realism import nearest_images, realism_table
+from .report import method_sections
+from .results import NEAREST, REALISM, RESULT_FILES, Outcome, write_results, write_table
+from .rivals import Methods, ablations, ceiling, rivals
+from .scoring import ScoreSettings
+from .task import Task, TaskSettings, protocol_rows
+from .text import from_extra, load_vocabulary
+from .trial import Sample, Trial, TrialSettings
+
+
+class ExperimentSettings(TrialSettings, ScoreSettings, TaskSettings, BackboneSettings):
+    """The keys of `train.json`."""
+
+    ablation: bool = False
+    """Also score the method without each of its six losses, and with the other synthesis."""
+
+
+class Experiment:
+    def __init__(self, task: Task, settings: ExperimentSettings) -> None:
+        """Everything that can be missing is loaded here, before any image is opened."""
+        self.task, self.settings, self.device = task, settings, select_device(settings.device)
+        from_extra("sklearn")
+        self.backbones = load_backbones(settings.backbone, settings, "probabilities", settings.seed)
+        self.vocabulary = load_vocabulary(task.texts, settings, settings.seed)
+
+    @contextmanager
+    def running(self, kind: str, writes: Sequence[str] = ()) -> Iterator[None]:
+        """Hold the output folder, with the `images` and their features, the `sample`, loaded."""
+        settings, dataset, backbones = self.settings, self.task.dataset, self.backbones
+        inputs = {"data": dataset.fingerprint(), "backbones": backbones.identity(), "texts": self.task.texts}
+        with claiming_output(settings, kind, inputs, [*writes, *RESULT_FILES, SPLITS, SKIPPED]):
+            self.images = load_splits(dataset.select(protocol_rows(dataset, settings.no_finding)), backbones, settings)
+            self.skipped = write_skipped(settings.output_dir, [self.images.manifest])
+            save_splits(settings.output_dir, dataset, self.images.manifest)
+            features = extract_features(
+                backbones.encoders, self.images.pixels, self.device, settings.cache_dir, with_passes=False
+            )
+            self.sample = Sample(self.images.manifest, features)
+            yield
+
+    def split(self, name: str) -> Sample:
+        return self.sample.select(self.sample.manifest.splits == name)
+
+    def fit(self, training: Sample, unseen: Sequence[str]) -> Trial:
+        return Trial(training, unseen, self.vocabulary, self.settings, self.settings.seed)
+
+    @cached_property
+    def trial(self) -> Trial:
+        return self.fit(self.split("train"), self.task.unseen)
+
+    def ablations(self, trial: Trial, test: Sample) -> Methods:
+        return ablations(trial, test) if self.settings.ablation else {}
+
+    def score(self) -> tuple[pd.DataFrame, str]:
+        """Write the test split's results. Return the content of `metrics.csv`, and the verdict on the method."""
+        settings, trial, test, folder = self.settings, self.trial, self.split("test"), self.settings.output_dir
+        realism = write_table(folder / REALISM, realism_table(trial, test, settings))
+        write_table(folder / NEAREST, nearest_images(trial, self.sample))
+        provenance = Provenance(
+            title=TITLE,
+            facts=self.facts(),
+            weights=self.backbones.named_hashes("Backbone"),
+            notes=(*self.notes(), *self.skipped),
+            settings=settings.model_dump(),
+        )
+        outcome = Outcome(
+            test=test.manifest,
+            unseen=trial.unseen,
+            methods=rivals(trial, test) | ceiling(trial, self.split("train"), test),
+            ablations=self.ablations(trial, test),
+            provenance=provenance,
+            more_sections=lambda: method_sections(trial, test, realism),
+        )
+        return write_results(folder, outcome, settings)
+
+    def facts(self) -> dict[str, str]:
+        settings, trial = self.settings, self.trial
+        keys = FitSettings(calibrate=settings.calibrate, sensitivity=settings.sensitivity, coverage=settings.coverage)
+        nearest = np.array(trial.seen)[trial.similarities.argmax(1).numpy()]
+        return {
+            "Seen labels": ", ".join(trial.seen),
+            "Unseen labels": ", ".join(map("{} (its text is nearest to {})".format, trial.unseen, nearest)),
+            "Text": f"{'descriptions' if self.task.descriptions else 'label names'}, by {self.vocabulary.origin}",
+            "Unseen outputs": f"ML-GZSL, on {len(trial.imagined.synthetic.points):,} features by {settings.synthesis}",
+        } | training_facts(trial.training.manifest, self.backbones, keys, settings.seed)
+
+    def notes(self) -> list[str]:
+        """What whoever uses the model or reads its scores must know."""
+        task = self.task
+        notes = [
+            f"Zero-shot, from text alone: {', '.join(task.unseen)}. Their scores are not probabilities: they only "
+            "rank images, and may be little better than guessing.",
+            *label_notes([self.trial.readout], task.seen, "For"),
+        ]
+        if self.settings.no_finding == "drop":
+            notes.append("Images without a finding were left out, as in the benchmark: this fit saw no healthy chest.")
+        if self.settings.descriptions and (bare := [n for n in task.dataset.labels if n not in task.descriptions]):
+            notes.append(f"`descriptions` has no text for {', '.join(bare)}, so the name was used.")
+        return notes

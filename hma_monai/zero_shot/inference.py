@@ -1,0 +1,34 @@
+"""The zero-shot bundle's `inference`."""
+
+from typing import cast
+
+import numpy as np
+import pandas as pd
+
+from ..evaluation.inference import Predictor
+from ..evaluation.model import Model
+from ..evaluation.readout import Features, Prediction
+from ..evaluation.results import unscored
+from ..metrics.predictions import Predictions
+from ..reporting.predictions import prediction_table
+from .model import ZERO_SHOT, ZeroShotClassifier, side_by_side
+
+
+class ZeroShotPredictor(Predictor):
+    storage = ZERO_SHOT
+
+    def table(self, model: Model, features: Features, prediction: Prediction, images: np.ndarray) -> pd.DataFrame:
+        """The classifier's rows for the seen labels. An unseen label's has a `score`, and no probability."""
+        classifier = cast(ZeroShotClassifier, model.classifier)
+        count, layer = classifier.readout.labels, classifier.unseen
+        seen = unscored(prediction, classifier.readout, model.labels[:count], images)
+        logits = layer(side_by_side(features).to(layer.weight.device)).cpu().numpy()
+        unseen = Predictions(
+            labels=model.labels[count:], images=images, logits=logits, novelty=seen.novelty, novel=seen.novel
+        )
+        scored = prediction_table(unseen).rename(columns={"probability": "score"}).drop(columns="logit")
+        known = prediction_table(seen)
+        table = pd.concat([known.assign(zero_shot=0, score=known["probability"]), scored.assign(zero_shot=1)])
+        by_image = np.concatenate([np.arange(len(images)).repeat(len(part.labels)) for part in (seen, unseen)])
+        columns = dict.fromkeys(["image", "label", "zero_shot", "score", *table.columns])
+        return table.iloc[by_image.argsort(kind="stable")][list(columns)].reset_index(drop=True)

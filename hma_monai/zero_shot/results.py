@@ -1,0 +1,62 @@
+"""The files of a scored test set."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from ..core.distributed import say
+from ..core.files import write_csv
+from ..data.manifest import Manifest
+from ..metrics.predictions import Provenance
+from ..metrics.tables import rows_of
+from ..reporting.page import FIGURES, REPORT, Section, write_page
+from ..reporting.predictions import scored_table
+from ..reporting.resamples import RESAMPLES, write_resamples
+from .report import ablation_section, as_text, definition_section, score_sections, verdict
+from .rivals import OURS, Methods
+from .scoring import HARMONIC, SEEN, UNSEEN, ScoreSettings, method_table, result_of, zero_shot_scoring
+
+METRICS, PREDICTIONS, COMPARISON, ABLATION = "metrics.csv", "predictions.csv", "comparison.csv", "ablation.csv"
+REALISM, NEAREST, ROTATION = "realism.csv", "nearest_images.csv", "rotation.csv"
+RESULT_FILES = (METRICS, PREDICTIONS, COMPARISON, ABLATION, REALISM, NEAREST, ROTATION, RESAMPLES, FIGURES, REPORT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    test: Manifest
+    unseen: Sequence[str]
+    methods: Methods
+    """Ours, and its rivals."""
+    ablations: Methods
+    provenance: Provenance
+    more_sections: Callable[[], list[Section]] = list
+
+
+def write_results(folder: Path, outcome: Outcome, settings: ScoreSettings) -> tuple[pd.DataFrame, str]:
+    """Write the tables and the report. Return the content of `metrics.csv`, and the verdict on the method."""
+    seen, unseen = outcome.test.labels[: -len(outcome.unseen)], outcome.unseen
+    scoring, result = zero_shot_scoring(seen, unseen, settings), result_of(outcome.test, outcome.methods[OURS][0])
+    every = method_table(outcome.methods | outcome.ablations, result, scoring, settings.top_k)
+    comparison = write_table(folder / COMPARISON, every[every["method"].isin(list(outcome.methods))])
+    ablated = [OURS, *outcome.ablations] if outcome.ablations else []
+    ablation = write_table(folder / ABLATION, every[every["method"].isin(ablated)])
+    ours = rows_of(every, method=OURS).drop(columns=["method", "lead", "lead_low", "lead_high"])
+    write_resamples(folder, ours, [result], settings)
+    metrics = write_table(folder / METRICS, ours)
+    predictions = scored_table(result)
+    write_csv(folder / PREDICTIONS, predictions.assign(zero_shot=predictions["label"].isin(unseen).astype(int)))
+    if settings.report:
+        sections = [*score_sections(comparison, result, unseen), ablation_section(ablation), *outcome.more_sections()]
+        write_page(folder, outcome.provenance, [*sections, definition_section(comparison, scoring)])
+    say(as_text(every, [SEEN, UNSEEN, HARMONIC]))
+    return metrics, verdict(comparison)
+
+
+def write_table(path: Path, table: pd.DataFrame) -> pd.DataFrame:
+    """Write `table` without its resamples, unless it is empty, and return what was written."""
+    table = table.drop(columns="estimate", errors="ignore")
+    if len(table):
+        write_csv(path, table)
+    return table

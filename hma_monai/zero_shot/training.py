@@ -1,0 +1,47 @@
+"""The zero-shot bundle's `train`: fit, score on the test split, and leave a complete bundle."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ..core import stored
+from ..core.distributed import say
+from ..core.errors import InputError
+from ..data.policy import TablePolicy
+from ..evaluation.describing import size_of
+from ..evaluation.model import Model, save_model
+from ..evaluation.training import TRAINING_KEYS, card_cells, save_training_keys
+from .experiment import Experiment, ExperimentSettings
+from .model import ZERO_SHOT
+from .task import Task, TaskSettings, teaching_rows
+
+_UNTESTED = "There was no test split, so nothing shows whether the zero-shot scores are of any use."
+
+
+class ZeroShotTrainer:
+    def __init__(self, load_task: Callable[[TaskSettings], Task], max_epochs: int | None) -> None:
+        self.load_task, self.max_epochs = load_task, max_epochs
+
+    def run(self, settings: ExperimentSettings) -> Model:
+        if self.max_epochs not in (None, settings.epochs):
+            raise InputError("Set the disentangler's length of training with --epochs.")
+        task, folder = self.load_task(settings), settings.output_dir
+        experiment = Experiment(task, settings)
+        with experiment.running("zero-shot training", [*stored.BUNDLE_FILES, TRAINING_KEYS]):
+            test, scores, verdict = experiment.split("test").manifest, {}, _UNTESTED
+            if np.isfinite(test.targets).any():
+                metrics, verdict = experiment.score()
+                scores = {f"On the test split ({size_of(test)}), with 95% intervals:": card_cells(metrics)}
+            model = Model(
+                classifier=experiment.trial.classifier(experiment.backbones.encoders).cpu(),
+                labels=task.dataset.labels,
+                preprocessing=experiment.backbones.preprocessing,
+                table_policy=settings.part(TablePolicy).model_dump(exclude={"skip_unreadable"}),
+                training_fingerprint=task.dataset.split("train").fingerprint(),
+                facts=experiment.facts(),
+                notes=(*experiment.notes(), verdict),
+            )
+            save_training_keys(folder, experiment.images.select(teaching_rows(experiment.images.manifest, task.seen)))
+            save_model(folder, model, scores, ZERO_SHOT)
+        say("\n".join([*model.notes, *experiment.skipped, f"The zero-shot model is in {folder}"]))
+        return model
