@@ -53,7 +53,7 @@ def load_backbones(sources: Sequence[str], settings: BackboneSettings, ensemble:
     loaded = [load_backbone(source, {key: value for key, value in stated.items() if value}) for source in sources]
     encoders = tuple(Encoder(backbone.network, _passes(backbone, settings), seed) for backbone in loaded)
     preprocessing = [_preprocessing(backbone, settings) for backbone in loaded]
-    needs = {
+    needs: dict[str, Sequence[object]] = {
         "image size": [encoder.network.architecture.image_size for encoder in encoders],
         "preprocessing": preprocessing,
     }

@@ -66,7 +66,8 @@ class FineTuner(Trainer):
         self.epoch_steps = len(self.rows) // self.batch_size
         super().__init__(targets.device, settings.epochs, (), epoch_length=self.epoch_steps, decollate=False)
         self.logger.setLevel(logging.CRITICAL)
-        self.best_loss, self.best_epoch, self._best_weights = math.inf, 0, None
+        self.best_loss, self.best_epoch = math.inf, 0
+        self._best_weights: dict[str, Tensor] = {}
         if len(self.held_back):
             self.add_event_handler(Events.STARTED | Events.EPOCH_COMPLETED, self._validate)
 

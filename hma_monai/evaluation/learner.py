@@ -70,7 +70,7 @@ class Learner:
             features = extract_features(classifier.encoders, images.pixels, self.device, None)
         else:
             features = self._scored_features(images)
-        return classifier.readout.to(self.device).predict(features)
+        return classifier.readout.predict(features)
 
     def _examples(self, rows: np.ndarray | slice, seed: int) -> Examples:
         manifest = self.training.manifest
@@ -80,14 +80,14 @@ class Learner:
     def _fit_frozen(self, rows: np.ndarray | slice, seed: int) -> Fit:
         features, examples = [member[rows] for member in self._features], self._examples(rows, seed)
         readout, held_out = on_main_rank(lambda: fit_readout(features, examples, self.settings))
-        return Fit(Classifier(self.encoders, readout), held_out)
+        return Fit(Classifier(self.encoders, readout.to(self.device)), held_out)
 
     def _fine_tune(self, rows: np.ndarray, seed: int) -> Fit:
         """Start from the tuned probe: a random head's first gradients would undo what the backbone has learned."""
         examples, pixels = self._examples(rows, seed), self.training.pixels.select(rows)
         held_back = (examples.folds == 0) & examples.enough.any()
         mask = held_back.cpu().numpy()
-        classifier = deepcopy(self._fit_frozen(rows[~mask], seed).classifier).to(self.device)
+        classifier = deepcopy(self._fit_frozen(rows[~mask], seed).classifier)
         readout, best_epochs = classifier.readout, []
         heads = [head for head in readout.heads if isinstance(head, LinearHead)]
         for encoder, head in zip(classifier.encoders, heads, strict=True):

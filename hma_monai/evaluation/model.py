@@ -80,7 +80,7 @@ def save_model(
     require_storable(classifier.readout.head)
     # MONAI parses the metadata as a config, in which a leading %, @ or $ is an instruction.
     labels = [f" {label}" if label.startswith(("%", "@", "$")) else label for label in model.labels]
-    spec = {
+    spec: dict[str, Any] = {
         "network": classifier.definition(),
         "labels": labels,
         "preprocessing": preprocessing,

@@ -1,13 +1,13 @@
 """Everything between a backbone's features and a prediction: heads, calibration, uncertainty and novelty."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from .calibration import Calibration, CalibrationSettings
-from .heads.base import Examples, HeadSettings
+from .heads.base import Examples, Head, HeadSettings
 from .heads.registry import HEADS
 from .novelty import Novelty
 from .uncertainty import logit_of_mean, normal_samples, split_uncertainty
@@ -53,9 +53,8 @@ class Readout(nn.Module):
     def __init__(self, widths: Sequence[int], labels: int, head: str, ensemble: Ensemble) -> None:
         super().__init__()
         self.labels, self.head, self.ensemble = labels, head, ensemble
-        self.heads = nn.ModuleList(
-            HEADS[head](width, labels) for width in (widths[:1] if ensemble == "features" else widths)
-        )
+        heads = [HEADS[head](width, labels) for width in (widths[:1] if ensemble == "features" else widths)]
+        self.heads = cast(Sequence[Head], nn.ModuleList(heads))
         self.calibration = Calibration(labels)
         self.novelty = Novelty(sum(widths))
         self.register_buffer("learned", torch.zeros(labels, dtype=torch.bool))

@@ -6,8 +6,9 @@ from torch import Tensor
 from .base import Examples, cross_entropy
 from .logistic import LogisticSolver
 
-# Penalties are per feature, so that the prior on a logit is the same for every backbone.
-PENALTIES = tuple(10 ** (exponent / 2) for exponent in range(4, -9, -1))
+# Penalties are per feature, so that the prior on a logit is the same for every backbone. The steps are finer
+# between 10 and 0.01, where the best one usually lies.
+PENALTIES = tuple(10 ** (exponent / 4) for exponent in (8, 6, *range(4, -9, -1), -10, -12, -14, -16))
 FIXED_PENALTY = 0.3
 _SEARCH_TOLERANCE = 2e-6
 _CLEARLY_WORSE = 5.0  # nats, summed over the held-out images
