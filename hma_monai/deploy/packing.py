@@ -1,0 +1,107 @@
+"""`hma-monai pack`: a copy of a trained model that stands alone, and holds nothing private."""
+
+import hashlib
+import json
+import re
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
+
+from pydantic import Field
+
+from ..core import stored
+from ..core.errors import InputError
+from ..core.files import explaining_write_errors, read_json, write_json, write_text
+from ..core.settings import Settings, UserPath
+from .sources import PACKAGE, needed_files, needed_packages
+
+_COMPONENT = re.compile(r'(?<="_target_": ")(?:hma_monai|scripts)\.(\w+)')
+_LOCAL_KEYS = ("dataset_dir", "output_dir", "cache_dir", "model", "backbone")
+_CARD_HEADING = "\n## Running this copy\n"
+_CARD_SECTION = """
+The code is in `scripts/`, so hma-monai need not be installed. Run MONAI's commands from inside this folder, or put it
+on `PYTHONPATH`. It was packed with these versions:
+
+    pip install {packages}
+"""
+
+
+class _Options(Settings):
+    model: UserPath
+    destination: UserPath
+    url: str = Field("", pattern=r"^(https?://\S+)?$")
+
+
+def pack(model: str | Path, destination: str | Path, *, url: str = "") -> None:
+    """Copy a trained model for sharing, with the code that it needs and without the run's private records.
+
+    Args:
+        model: the output_dir of a training run.
+        destination: a new .zip file, for the model zoo; or a new folder, for the Hugging Face hub.
+        url: where you will host models/model.pt, for the zoo's large_files.yml.
+    """
+    options = _Options.parse({"model": model, "destination": destination, "url": url})
+    source, target = options.model, options.destination
+    stored.read_description(source)
+    if missing := [name for name in stored.BUNDLE_FILES if not (source / name).is_file()]:
+        raise InputError(f"{source} lacks {', '.join(missing)}. Run its training command again to restore them.")
+    if target.exists():
+        raise InputError(f"{target} exists already, and is never overwritten. Remove it, or choose another name.")
+    as_zip = target.suffix.lower() == ".zip"
+    with explaining_write_errors(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".partial-", dir=target.parent) as staging:
+            bundle = Path(staging, target.stem if as_zip else target.name)
+            _assemble(source, bundle, options.url)
+            (_zipped(bundle) if as_zip else bundle).rename(target)
+    print(f"Packed for sharing: {target}\nRead its {stored.CARD} first, and check that your data's terms allow it.")
+
+
+def _assemble(source: Path, bundle: Path, url: str) -> None:
+    for name in stored.BUNDLE_FILES:
+        _copy(source / name, bundle / name)
+    files = needed_files(_rewrite_config(bundle / stored.INFERENCE))
+    for file in files:
+        _copy(file, bundle / "scripts" / file.relative_to(PACKAGE))
+    _state_requirements(bundle, needed_packages(files))
+    with (bundle / stored.WEIGHTS).open("rb") as weights:
+        digest = hashlib.file_digest(weights, "sha256").hexdigest()
+    entry = {"path": stored.WEIGHTS, "url": url, "hash_val": digest, "hash_type": "sha256"}
+    lines = (f"{key}: {json.dumps(value)}" for key, value in entry.items())
+    write_text(bundle / "large_files.yml", "large_files:\n  - " + "\n    ".join(lines) + "\n")
+
+
+def _copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+
+
+def _rewrite_config(path: Path) -> set[str]:
+    """Point the components at `scripts`, and forget any folders that the user wrote in. Return the components."""
+    config = read_json(path)
+    text = json.dumps(config | {key: None for key in _LOCAL_KEYS if key in config} | {"bundle_root": "."})
+    write_json(path, json.loads(_COMPONENT.sub(r"scripts.\1", text)))
+    return set(_COMPONENT.findall(text))
+
+
+def _state_requirements(bundle: Path, packages: dict[str, str]) -> None:
+    own_keys = {"monai": "monai_version", "torch": "pytorch_version", "numpy": "numpy_version"}
+    versions = {key: packages[package] for package, key in own_keys.items()}
+    others = {package: version for package, version in packages.items() if package not in own_keys}
+    metadata = read_json(bundle / stored.METADATA)
+    write_json(bundle / stored.METADATA, metadata | versions | {"required_packages_version": others})
+    card = (bundle / stored.CARD).read_text(encoding="utf-8").partition(_CARD_HEADING)[0]
+    pins = " ".join(f"{package}=={version}" for package, version in packages.items())
+    write_text(bundle / stored.CARD, card + _CARD_HEADING + _CARD_SECTION.format(packages=pins))
+
+
+def _zipped(bundle: Path) -> Path:
+    """One top folder, as `monai.bundle.download` expects. No dates or owners, so the same model gives the same zip."""
+    path = bundle.with_name(f"{bundle.name}.zip")
+    with ZipFile(path, "w") as archive:
+        for file in sorted(file for file in bundle.rglob("*") if file.is_file()):
+            entry = ZipInfo(file.relative_to(bundle.parent).as_posix())
+            entry.external_attr = 0o644 << 16
+            archive.writestr(entry, file.read_bytes(), None if file.suffix == ".pt" else ZIP_DEFLATED)
+    return path
