@@ -15,6 +15,8 @@ COMMANDS = {
     "demo": ("demo", "run the whole main job, offline, on synthetic images"),
     "inspect": ("inspection.command", "show what would be read from a data set, and its problems"),
     "study": ("study.command", "compare methods over seeds"),
+    "pack": ("deploy.packing", "copy a trained model for sharing, without its private records"),
+    "label": ("deploy.command", "label images and improve a classifier, in MONAI Label"),
     "bundles": ("core.bundles", "print the folder that holds the bundles"),
 }
 

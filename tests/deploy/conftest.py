@@ -67,7 +67,7 @@ def make_studies(chest_phantoms_elsewhere, write_dicom, tmp_path_factory):
         names = [ODD_IMAGE, "photo.JPEG", "film.dcm", "IM0001", *(f"{row}.png" for row in range(4, len(manifest)))]
         for path, name in zip(manifest.paths(), names, strict=True):
             if name in ("film.dcm", "IM0001"):
-                write_dicom(folder / name, Image.open(path), "one patient")
+                write_dicom(folder / name, Image.open(path), "pid-wv0042")
             else:
                 Image.open(path).save(folder / name)
         shutil.copy(manifest.paths()[0], folder.parent / "outside.png")

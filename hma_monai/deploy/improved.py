@@ -1,0 +1,78 @@
+"""The retrained classifier as a bundle of its own, beside the labels."""
+
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from ..core import stored
+from ..core.files import explaining_write_errors
+from ..evaluation.classifier import Classifier
+from ..evaluation.describing import label_notes
+from ..evaluation.heads.base import Examples
+from ..evaluation.model import Model, save_model
+from ..evaluation.training import TRAINING_KEYS
+from ..reporting.wording import number
+from .retraining import Retrained
+
+FACT = "Retrained in MONAI Label"
+_NOTE = (
+    "The head was retrained on new labels. Thresholds and prediction sets are the first model's: "
+    "their sensitivity and coverage were not measured again."
+)
+_CAPTION = (
+    "On the new labels, each patient scored by a fit without them. The images were chosen, and the fit was tuned on "
+    "them, so this is no test score:"
+)
+
+
+def outcomes(result: Retrained, labels: tuple[str, ...], examples: Examples) -> list[dict[str, Any]]:
+    """What became of each label, as JSON."""
+    return [
+        {
+            "label": label,
+            "positives": int((examples.targets[:, column] == 1).sum()),
+            "negatives": int((examples.targets[:, column] == 0).sum()),
+            "changed": bool(result.changed[column]),
+            "nll_before": number(float(result.nll_before[column])),
+            "nll_after": number(float(result.nll_after[column])),
+        }
+        for column, label in enumerate(labels)
+    ]
+
+
+def improved_model(shipped: Model, result: Retrained, examples: Examples) -> Model:
+    changed = [label for label, new in zip(shipped.labels, result.changed.tolist(), strict=True) if new]
+    fact = (
+        f"on {len(examples.targets):,} images of {examples.count_patients():,} patients, "
+        f"which changed {', '.join(changed) or 'no label'}"
+    )
+    outdated = [*label_notes([shipped.classifier.readout], shipped.labels, "For"), _NOTE]
+    notes = [note for note in shipped.notes if note not in outdated]
+    return replace(
+        shipped,
+        classifier=Classifier(shipped.classifier.encoders, result.readout),
+        facts={**shipped.facts, FACT: "; then ".join(filter(None, [shipped.facts.get(FACT), fact]))},
+        notes=(*label_notes([result.readout], shipped.labels, "For"), *notes, _NOTE),
+    )
+
+
+def save_improved(folder: Path, model: Model, report: list[dict[str, Any]], training_keys: np.ndarray) -> None:
+    """Write the whole bundle aside, then move it in. What can fail does so before the old one is touched.
+
+    Args:
+        training_keys: of every image that it has learned from, so that `evaluate` never scores it on them.
+    """
+    columns = {"positives": "positives", "negatives": "negatives", "nll_before": "NLL before", "nll_after": "NLL after"}
+    scores = {row["label"]: {title: str(row[key]) for key, title in columns.items()} for row in report}
+    with explaining_write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".partial-", dir=folder.parent) as staging:
+            save_model(Path(staging), model, {_CAPTION: scores})
+            np.save(Path(staging, TRAINING_KEYS), training_keys)
+            # Every version has the same network, so a kill between two moves leaves a bundle that loads.
+            for name in (TRAINING_KEYS, *sorted(stored.BUNDLE_FILES, key=lambda name: name == stored.METADATA)):
+                (folder / name).parent.mkdir(exist_ok=True)
+                Path(staging, name).replace(folder / name)

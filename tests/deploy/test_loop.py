@@ -1,0 +1,215 @@
+import errno
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from hma_monai import InputError, load_model, run_bundle
+from hma_monai.data.datasets import list_images, load_manifest
+from hma_monai.deploy.labels import LabelStore
+from hma_monai.deploy.loop import LoopSettings, open_loop
+from hma_monai.deploy.packing import pack
+
+
+@pytest.fixture
+def site(make_studies, trained):
+    """A function that opens the loop on a new folder of studies, that folder, and each image's true answers."""
+    studies, truth = make_studies()
+    defaults = {"model": trained, "dataset_dir": studies, "output_dir": studies / "labelling"}
+    return lambda **keys: open_loop(LoopSettings.parse(defaults | keys)), studies, truth
+
+
+def probabilities(loop, images):
+    return np.array([[row["probability"] for row in loop.predict(image)] for image in images])
+
+
+def label_all(loop, truth, turned=False):
+    """`turned` answers disagree with the shipped model, so that retraining has to change it."""
+    for image, answers in truth.items():
+        loop.save_label(image, {name: answer ^ turned for name, answer in answers.items()})
+
+
+def test_predictions_are_the_bundles_before_and_after_retraining(site, trained, bundle_predictions, contents):
+    start, studies, truth = site
+    images, shipped = contents(studies), contents(trained)
+
+    def assert_served(loop, bundle):
+        expected = bundle_predictions(bundle, studies)
+        for image in list(truth)[:5]:  # PNG, JPEG and DICOM
+            for rows in (loop.predict(image), loop.predict_file(studies / image)):
+                served = pd.DataFrame(rows).set_index("label")
+                pd.testing.assert_frame_equal(served, expected.loc[image], check_dtype=False, atol=1e-4)
+
+    with start() as loop:
+        assert_served(loop, trained)
+        before = probabilities(loop, truth)
+        label_all(loop, truth, turned=True)
+        assert all(row["changed"] for row in loop.retrain())
+        after = probabilities(loop, truth)
+        assert np.abs(after - before).mean() > 0.1
+        assert_served(loop, loop.model_folder)
+    with start() as again:
+        assert len(again.labels.labelled()) == len(truth) and again.next_image() is None
+        np.testing.assert_array_equal(probabilities(again, truth), after)
+    assert contents(trained) == shipped
+    assert {name: data for name, data in contents(studies).items() if not name.startswith("labelling/")} == images
+    assert load_manifest(studies).format == "folder"  # our labels.csv does not pass for the folder's own
+
+
+def test_fundus_photographs(train, tiny_backbone, fundus_phantoms, fundus_phantoms_elsewhere, write_dicom, tmp_path):
+    model = train("fundus_dr_classification", dataset_dir=fundus_phantoms, backbone=tiny_backbone(modality="fundus"))
+    studies = tmp_path / "studies"
+    studies.mkdir()
+    picture = Image.open(list_images(fundus_phantoms_elsewhere).paths()[0])
+    picture.save(studies / "eye.png")
+    write_dicom(studies / "eye.dcm", picture, "7")
+    with open_loop(LoopSettings.parse({"model": model, "dataset_dir": studies, "output_dir": tmp_path / "o"})) as loop:
+        assert loop.predict("eye.png") == loop.predict("eye.dcm")
+        assert loop.picture("eye.dcm").tobytes() == picture.tobytes()
+        assert loop.attention("eye.dcm").size == (32, 32)
+        loop.save_label("eye.png", {"referable": True})
+        assert loop.retrain()[0]["changed"] is False
+
+
+def test_images_come_by_model_uncertainty_and_wait_once_passed_over(site):
+    start, _, truth = site
+    with start() as loop:
+        doubt = {image: sum(row["model_uncertainty"] for row in loop.predict(image)) for image in truth}
+        first, *others = sorted(truth, key=doubt.get, reverse=True)
+        loop.save_label(first, truth[first])
+        offered = [loop.next_image() for _ in others]
+        np.testing.assert_allclose([doubt[image] for image in offered], [doubt[image] for image in others], atol=1e-5)
+        assert loop.next_image() == offered[0]
+        at_random = [loop.next_image(at_random=True) for _ in others[1:]]
+        assert at_random != offered[1:] and set(at_random) == set(offered[1:])
+
+
+def test_patients_come_from_dicom_headers_and_the_folders_table(site):
+    start, studies, _ = site
+    (studies / "labels.csv").write_text("image,patient,Edema\n4.png,anna,0\n5.png,anna,1\n6.png,ben,0\n")
+    with start() as loop:
+        patient = dict(zip(loop.studies.ids, loop.studies.patients, strict=True))
+    assert patient["film.dcm"] == patient["IM0001"] != patient["4.png"] == patient["5.png"] != patient["6.png"]
+    assert patient["7.png"] != patient["8.png"]
+
+
+def test_failed_training_keeps_the_old_model(site, monkeypatch, contents):
+    start, _, truth = site
+    with start() as loop:
+        with pytest.raises(InputError, match="Label some images first"):
+            loop.retrain()
+        label_all(loop, truth, turned=True)
+        loop.retrain()
+        served, stored = probabilities(loop, truth), contents(loop.model_folder.parent)
+        label_all(loop, truth)
+
+        def full_disk(*_):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        with monkeypatch.context() as patch, pytest.raises(InputError, match="disk is full"):
+            patch.setattr("torch.save", full_disk)
+            loop.retrain()
+        np.testing.assert_array_equal(probabilities(loop, truth), served)
+        assert contents(loop.model_folder.parent) == stored
+        loop.retrain()
+        assert np.abs(probabilities(loop, truth) - served).mean() > 0.1
+
+
+def test_the_retrained_model_says_so_packs_and_is_not_scored_on_its_labels(site, contents, tmp_path):
+    start, studies, truth = site
+    with start() as loop:
+        label_all(loop, dict(list(truth.items())[:40]), turned=True)
+        loop.retrain()
+    assert "on 40 images of 39 patients" in load_model(loop.model_folder).facts["Retrained in MONAI Label"]
+    pack(loop.model_folder, tmp_path / "packed")
+    files = contents(tmp_path / "packed")
+    assert b"NLL before" in files["docs/README.md"] and b"On the test split" not in files["docs/README.md"]
+    assert not [name for name, data in files.items() if b"film.dcm" in data or b"pid-wv0042" in data]
+
+    pd.DataFrame(truth).T.rename_axis("image").to_csv(studies / "labels.csv")
+    keys = {"dataset_dir": studies, "output_dir": tmp_path / "scores", "report": False, "bootstrap_resamples": 20}
+    run_bundle("chest_xray_classification", "evaluate", model=loop.model_folder, **keys)
+    assert set(pd.read_csv(tmp_path / "scores/predictions.csv")["image"]) == set(list(truth)[40:])
+
+
+def test_nothing_outside_the_studies_is_read(site):
+    start, studies, truth = site
+    with start() as loop:
+        assert set(loop.studies.ids) == set(truth)
+        for image in ("link.png", "../outside.png", str(studies.parent / "outside.png"), "labelling/run.json"):
+            for action in (loop.predict, loop.picture, loop.attention, lambda image: loop.save_label(image, {})):
+                with pytest.raises(InputError, match="have no image"):
+                    action(image)
+        (studies / "4.png").unlink()
+        (studies / "4.png").symlink_to(studies.parent / "outside.png")
+        shutil.copy(studies / "6.png", studies / "5.png")
+        for image in ("4.png", "5.png"):
+            with pytest.raises(InputError, match="has changed or gone"):
+                loop.picture(image)
+
+
+def test_folders_that_cannot_be_used(site, trained, make_studies, tmp_path):
+    start, studies, truth = site
+
+    def refused(message, **keys):
+        with pytest.raises(InputError, match=message), start(**keys):
+            pass
+
+    refused("holds no trained model", model=tmp_path)
+    refused("There is no folder", dataset_dir=tmp_path / "absent")
+    refused("inside the model's folder", output_dir=trained / "labels")
+    (studies / "broken.png").write_bytes(b"not a picture")
+    refused("broken.png")
+    with start(skip_unreadable=True) as loop:
+        refused("Another run is writing")
+        label_all(loop, truth)
+        loop.retrain()
+    assert "broken.png" in (studies / "labelling/skipped.csv").read_text()
+    refused("Give the model that you started with", model=loop.model_folder)
+    refused("a different run", dataset_dir=make_studies()[0])
+    moved = studies.rename(tmp_path / "moved")
+    with start(dataset_dir=moved, output_dir=moved / "labelling", skip_unreadable=True) as loop:
+        assert len(loop.labels.labelled()) == len(truth)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"Edema": 1}, "no answer for Mass"),
+        ({"Edema": 1, "Mas": 0}, "Did you mean 'Mass'"),
+        ({"Edema": 0.5, "Mass": 0}, "1, 0 or null"),
+        ({"Edema": "1", "Mass": 0}, "1, 0 or null"),
+        ([1, 0], "must be JSON such as"),
+    ],
+)
+def test_a_bad_label_is_refused_and_the_old_one_kept(given, message, tmp_path):
+    store = LabelStore(tmp_path, ["Edema", "Mass"], ["a.png"])
+    store.save("a.png", {"Edema": False, "Mass": None})
+    with pytest.raises(InputError, match=message):
+        store.save("a.png", given)
+    assert LabelStore(tmp_path, ["Edema", "Mass"], ["a.png"]).labelled() == {"a.png": {"Edema": 0, "Mass": None}}
+
+
+def test_labels_outlast_a_model_with_other_labels(tmp_path):
+    images = ["=a.png", "b.png", "c.png"]
+    first = LabelStore(tmp_path, ["Edema"], images)
+    for image, answer in zip(images, (1, None, 0), strict=True):
+        first.save(image, {"Edema": answer})
+    first.remove("c.png")
+    second = LabelStore(tmp_path, ["Edema", "Mass"], images)
+    assert second.labelled() == {}
+    assert second.examples()[0] == ["=a.png"]
+    np.testing.assert_array_equal(second.examples()[1], [[1, np.nan]])
+    LabelStore(tmp_path, ["Mass"], images).save("b.png", {"Mass": 1})
+    assert (tmp_path / "labels.csv").read_text() == "image,Edema,Mass\n'=a.png,1,-1\nb.png,-1,1\n"
+
+
+def test_labels_saved_at_once_are_all_kept(tmp_path):
+    images = [f"{number}.png" for number in range(24)]
+    store = LabelStore(tmp_path, ["Edema"], images)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda image: store.save(image, {"Edema": 1}), images))
+    assert set(pd.read_csv(tmp_path / "labels.csv")["image"]) == set(images)
