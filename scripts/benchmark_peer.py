@@ -28,7 +28,7 @@ class Views(Dataset):
     def __len__(self) -> int:
         return len(self.files)
 
-    def __getitem__(self, index: int) -> list[Tensor]:
+    def __getitem__(self, index: int) -> object:
         return self.transform(Image.open(self.files[index]).convert("RGB"))
 
 

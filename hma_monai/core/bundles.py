@@ -1,5 +1,6 @@
 """The bundles that ship with the package, and running them from Python."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,9 @@ def run_bundle(bundle: str | Path, configs: str | Sequence[str], /, **overrides:
     from monai.bundle import ConfigWorkflow
 
     files = [str(config_path(bundle, config)) for config in ([configs] if isinstance(configs, str) else configs)]
-    workflow = ConfigWorkflow(files, logging_file=None, workflow_type=None, **overrides)
+    # The caller's logging is left as it is, and MONAI need not warn of that.
+    logging.getLogger(ConfigWorkflow.__module__).setLevel(logging.ERROR)
+    workflow = ConfigWorkflow(files, logging_file=False, **overrides)
     try:
         workflow.initialize()
         results = workflow.run()

@@ -11,6 +11,7 @@ from ignite.engine import Events
 
 from ..core import stored
 from ..core.distributed import on_main_rank, say, sum_over_ranks, world_size
+from ..core.errors import InputError
 from ..core.files import save_tensors
 from ..networks.weights import load_strictly
 from ..transforms.preprocessing import Preprocessing
@@ -38,7 +39,7 @@ class CheckpointHandler:
         trainer.add_event_handler(Events.EXCEPTION_RAISED, self._fail)
 
     def _restore(self) -> None:
-        if not on_main_rank(self.path.exists):
+        if not on_main_rank(self._has_checkpoint):
             return
         trainer, content = self.trainer, stored.load_tensors(self.path)
         stored.check_format(self.path, content["format_version"], FORMAT_VERSION)
@@ -49,6 +50,14 @@ class CheckpointHandler:
         trainer.progress = Progress(**content["progress"])
         self.saved_step = trainer.progress.step
         say(f"Found this run's checkpoint, at step {trainer.progress.step:,} of {trainer.schedule.steps:,}.")
+
+    def _has_checkpoint(self) -> bool:
+        if not self.path.exists() and (self.path.parent / stored.WEIGHTS).exists():
+            raise InputError(
+                f"{self.path.parent} holds a backbone but no {CHECKPOINT} to continue from, and starting again would "
+                "overwrite it. Choose another output_dir."
+            )
+        return self.path.exists()
 
     def _save(self) -> None:
         trainer, started = self.trainer, time.monotonic()

@@ -62,7 +62,9 @@ class MultiCropInferer(Inferer):
 class Dino(nn.Module):
     centre: Tensor
 
-    def __init__(self, backbone: VisionTransformer, inferer: Inferer, settings: DinoSettings, bf16: bool) -> None:
+    def __init__(
+        self, backbone: VisionTransformer, inferer: MultiCropInferer, settings: DinoSettings, bf16: bool
+    ) -> None:
         super().__init__()
         self.inferer, self.bf16 = inferer, bf16
         self.teacher_temperature, self.student_temperature = settings.teacher_temperature, settings.student_temperature

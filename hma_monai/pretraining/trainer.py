@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from ignite.engine import EventEnum, Events
 from monai.engines import Trainer
-from monai.inferers import Inferer
 from torch import Tensor
 
 from ..core import stored
@@ -20,7 +19,7 @@ from ..networks.vit import VisionTransformer
 from ..networks.weights import start_from
 from .batches import Batch, StepBatches, Stream
 from .dataset import PretrainingData
-from .dino import Dino
+from .dino import Dino, MultiCropInferer
 from .execution import keep_freed_memory, plan_execution
 from .progress import Progress
 from .schedules import Schedule
@@ -47,7 +46,7 @@ class DinoTrainer(Trainer):
         self,
         settings: PretrainingSettings,
         dataset: PretrainingData,
-        inferer: Inferer,
+        inferer: MultiCropInferer,
         max_epochs: int,
         train_handlers: Sequence[Any] = (),
     ) -> None:

@@ -108,7 +108,7 @@ def _crop_boxes(rng: np.random.Generator, areas: np.ndarray, aspects: np.ndarray
     """A random resized crop's box: the first of ten attempts that fits, or else the largest allowed, centred."""
     shape = (len(aspects), len(areas), _CROP_ATTEMPTS)
     area = rng.uniform(areas[:, :1], areas[:, 1:], shape)
-    stretch = np.exp(rng.uniform(*np.log(_ASPECT), shape)) / aspects[:, None, None]
+    stretch = np.exp(rng.uniform(np.log(_ASPECT[0]), np.log(_ASPECT[1]), shape)) / aspects[:, None, None]
     attempts = np.sqrt(np.stack([area / stretch, area * stretch], -1))  # height and width, as shares of the picture's
     fits = (attempts <= 1).all(-1)
     found = fits.any(-1)[..., None]

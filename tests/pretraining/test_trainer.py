@@ -82,6 +82,12 @@ def test_changed_settings_or_data_are_refused_with_the_difference(pretrain, ches
         pretrain(tmp_path, dataset_dir=chest_phantoms_elsewhere)
 
 
+def test_a_backbone_whose_checkpoint_was_deleted_is_not_trained_over(pretrain, tmp_path):
+    (pretrain(tmp_path, max_steps=2).folder / "checkpoint.pt").unlink()
+    with pytest.raises(InputError, match="would overwrite"):
+        pretrain(tmp_path, max_steps=1)
+
+
 def test_a_checkpoint_from_a_later_release_is_refused(pretrain, tmp_path):
     torch.save(pretrain(tmp_path, max_steps=1).checkpoint | {"format_version": 99}, tmp_path / "checkpoint.pt")
     with pytest.raises(InputError, match="Upgrade"):

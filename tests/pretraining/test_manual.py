@@ -1,0 +1,36 @@
+"""The manual's commands and the benchmark scripts, on phantoms and cut short."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import fire
+import numpy as np
+from monai.bundle import run
+
+from hma_monai import load_backbone
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_commands_of_the_pretraining_page(chest_phantoms, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "nih").symlink_to(chest_phantoms)
+    page = (ROOT / "docs" / "pretraining.md").read_text().replace("\\\n", "")
+    page = page.replace("$B", str(ROOT / re.search("^B=(.*)", page, re.MULTILINE)[1]))
+    for line in re.findall("^python -m monai.bundle run (.*)", page, re.MULTILINE):
+        briefly = ["--max_steps=1", "--batch_size=2", "--monitor_images=0"] if line.startswith("training") else []
+        fire.Fire(run, [*shlex.split(line), *briefly, "--logging_file=False"])
+    assert load_backbone("runs/backbone").network.architecture.width == 384
+    assert np.load("runs/embeddings/embeddings.npz")["embeddings"].shape == (240, 3 * 96)
+
+
+def test_the_benchmark_measures_both_sides():
+    options = ["--arch=vit_tiny", "--batch_size=1", "--rounds=1", "--device=cpu"]
+    printed = subprocess.check_output([sys.executable, ROOT / "scripts" / "benchmark.py", *options], text=True)
+    rows = re.findall(r"^(?:images/s, [a-z ]+|peak GB) +([\d.]+) +([\d.]+) +[\d.]+$", printed, re.MULTILINE)
+    assert len(rows) == 3
+    assert all(float(value) > 0 for row in rows for value in row)
