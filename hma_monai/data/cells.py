@@ -9,8 +9,8 @@ from .names import plain
 UNCERTAIN = -1.0
 UNKNOWN = "unknown"
 _LABEL_WORDS = (
-    dict.fromkeys(("yes", "y", "true", "positive", "present"), 1.0)
-    | dict.fromkeys(("no", "n", "false", "negative", "absent"), 0.0)
+    dict.fromkeys(("yes", "y", "true", "pos", "positive", "present"), 1.0)
+    | dict.fromkeys(("no", "n", "false", "neg", "negative", "absent"), 0.0)
     | {"uncertain": UNCERTAIN, "": math.nan}
 )
 SPLIT_WORDS = (
@@ -35,6 +35,8 @@ def is_label(text: str) -> bool:
 
 def label(text: str) -> float:
     """1, 0, `UNCERTAIN`, or NaN for a blank."""
+    if text.startswith("="):
+        raise ValueError("is a formula without a result. Open the table in a spreadsheet, and save it again")
     if not is_label(text):
         raise ValueError(
             "is not a label. Use 1 or 0, yes or no, -1 for uncertain, or leave it empty. "

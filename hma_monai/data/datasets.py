@@ -50,7 +50,7 @@ def list_images(path: str | Path) -> Manifest:
         return _unlabelled(path.parent, [path.name])
     if images := sorted(file for file in walk(path) if is_image(path, file)):
         return _unlabelled(path, images)
-    if archives := sorted(path.glob("*mnist*.npz")):
+    if archives := _archives_in(path):
         return list_images(_only(archives))
     raise InputError(f"There are no images in {path}. We read PNG, JPEG, TIFF, DICOM and NIfTI; unpack any archives.")
 
@@ -64,7 +64,7 @@ def survey(path: str | Path, policy: TablePolicy = _DEFAULT_POLICY) -> Survey:
     if main.suffix.lower() == ".npz":
         return Survey(build_manifest(read_medmnist(main), root, "medmnist", policy))
     format, rows = read_rows(main, whole_folder=path.is_dir())
-    files = locate(root, rows.images.tolist(), rows.place, format.image_folders)
+    files = locate(root, rows.images.tolist(), rows.place, format.image_folders, format.telling_parts)
     missing = {rows.images[row]: f"no such file ({rows.place(row)})" for row, file in enumerate(files) if not file}
     found = [file or name for file, name in zip(files, rows.images, strict=True)]
     if rows.patients is None and rows.splits is None:
@@ -128,15 +128,13 @@ def _main_table(folder: Path) -> Path | None:
         for names in format.tables.values():
             if path := _named(found, names):
                 return path
-    if archives := sorted(path for path in folder.glob("*.npz") if not is_stray(path.name)):
-        return _only(archives)
-    if found:
-        return _only(found)
+    if candidates := _archives_in(folder) or found:
+        return _only(candidates)
     if others := sorted(file for file in walk(folder) if file.lower().endswith(_LIKE_A_TABLE)):
         raise InputError(
             f"{folder} has no label table that we can read, but it holds {others[0]}, which may name test patients. "
-            "Give the folder in which the table lies, with the table as .csv, .tsv or .xlsx; or, to use all the images "
-            "without labels, a folder that holds no table."
+            "Give the folder in which the table lies, with the table as .csv, .tsv or .xlsx (or MedMNIST's own .npz); "
+            "or, to use all the images without labels, a folder that holds no table."
         )
     return None
 
@@ -145,6 +143,10 @@ def _tables_in(folder: Path) -> list[Path]:
     return sorted(
         path for path in folder.iterdir() if path.suffix.lower() in tables.SUFFIXES and not is_stray(path.name)
     )
+
+
+def _archives_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*.npz") if "mnist" in path.name.lower() and not is_stray(path.name))
 
 
 def _named(paths: Sequence[Path], names: Sequence[str]) -> Path | None:

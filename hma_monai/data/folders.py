@@ -65,12 +65,16 @@ def stem(name: str) -> str:
 
 
 def locate(
-    root: Path, names: Sequence[str], place: Callable[[int], str], preferred_folders: Sequence[str]
+    root: Path,
+    names: Sequence[str],
+    place: Callable[[int], str],
+    preferred_folders: Sequence[str],
+    telling_parts: int | None,
 ) -> list[str | None]:
     """The file that each of a table's `names` means, relative to `root`; None where there is none.
 
     A name may leave out leading folders, or differ from its file in extension, case or the encoding of accents.
-    `place` says where the user finds a row.
+    `place` says where the user finds a row. The last two arguments are a `Format`'s.
     """
     inside = f"{root}/"
     files = [
@@ -82,7 +86,12 @@ def locate(
     index = _Index(root)
     ambiguous = []
     for row, name in enumerate(names):
-        if files[row] is None and (fitting := index.fitting(name, preferred_folders)):
+        if files[row] is not None:
+            continue
+        fitting = index.fitting(name, preferred_folders)
+        if telling_parts and not fitting:
+            fitting = index.fitting("/".join(name.split("/")[-telling_parts:]), preferred_folders)
+        if fitting:
             files[row] = fitting[0]
             if len(fitting) > 1:
                 ambiguous.append(f"'{name}' fits {fitting[0]} and {fitting[1]} ({place(row)})")

@@ -15,7 +15,7 @@ from .rows import GRADE, Rows
 from .tables import Column, Table
 
 NIH_LISTS = {"train": "train_val_list.txt", "test": "test_list.txt"}
-_IMAGE = ("image", "image id", "image name", "image path", "image file", "file name", "file path", "file", "path")
+_IMAGE = ("image", "image path", "image file", "file path", "file name", "file", "path", "image name", "image id")
 _PATIENT = ("patient", "patient id", "subject", "subject id")
 _SPLIT = ("split", "subset", "partition")
 _GROUPS = {
@@ -23,6 +23,8 @@ _GROUPS = {
     "age": (cells.age_band, ("age", "patient age")),
     "view": (cells.view, ("view", "view position", "AP/PA", "Frontal/Lateral")),
 }
+_DESCRIPTIONS = (*_IMAGE, *_PATIENT, *_SPLIT, GRADE, *(title for _, titles in _GROUPS.values() for title in titles))
+_ROW_COUNTER = re.compile(r"id|#|no|row|index|unnamed:\d+")
 _CHEXPERT_PATH = re.compile(r"(?:[^/]*/)*?((?:[^/]+/)?patient\d+/study\d+/.+)", re.IGNORECASE)
 _LIKE_A_PATIENT = re.compile(r"patient|subject|person|participant|mrn|^case|^(p|pat|pt)?id$")
 
@@ -39,9 +41,17 @@ class Format:
     """For each split, the names (without extension) that its table may have, the preferred one first."""
     image_folders: tuple[str, ...] = ()
     """Where to take an image from if several folders have a file of its name."""
+    telling_parts: int | None = None
+    """How many last parts of a path identify an image, if downloads differ in the folders above them."""
 
     def fits(self, table: Table) -> bool:
         return bool(table.find(*self.image_titles) and self.resembles(table))
+
+
+def _optional(table: Table, titles: tuple[str, ...], meaning: Callable[[str], str]) -> np.ndarray | None:
+    """A column that the table may lack or leave empty."""
+    filled = [column for column in map(table.find, titles) if column and any(column.texts)]
+    return filled[0].parse(meaning) if filled else None
 
 
 def _groups(table: Table) -> dict[str, np.ndarray]:
@@ -93,9 +103,12 @@ def _nih(table: Table) -> Rows:
 
 
 def _nih_splits(table: Table) -> np.ndarray | None:
-    """From the two lists beside the table. If only one is there, the other split is all the rest."""
-    paths = {split: table.path.with_name(name) for split, name in NIH_LISTS.items()}
-    lists = {split: _listed(path) for split, path in paths.items() if path.exists()}
+    """From a column, or the two lists beside the table. If only one is there, the other split is all the rest."""
+    if (splits := _optional(table, _SPLIT, cells.split)) is not None:
+        return splits
+    # Resized copies add to the names, as in test_list_NIH.txt.
+    paths = {split: sorted(table.path.parent.glob(name.replace(".", "*."))) for split, name in NIH_LISTS.items()}
+    lists = {split: _listed(found[0]) for split, found in paths.items() if found}
 
     def split(text: str) -> str:
         name = _bare(text)
@@ -124,12 +137,12 @@ def _eyepacs(table: Table) -> Rows:
             return match[1]
         raise ValueError("is not an EyePACS id such as 10_left. In a table of your own, call `level` `grade`")
 
-    usage = table.find("Usage", *_SPLIT)
     return Rows(
         images=table.require("image").parse(cells.image),
         patients=table.require("image").parse(patient),
-        splits=usage.parse(cells.split) if usage else None,
+        splits=_optional(table, (*_SPLIT, "Usage"), cells.split),
         labels={GRADE: table.require("level").parse(cells.grade, np.float32)},
+        groups=_groups(table),
     )
 
 
@@ -138,33 +151,33 @@ def _aptos(table: Table) -> Rows:
         """A spreadsheet drops the leading zeros of an id that is all digits."""
         return text.zfill(12) if text.isdigit() else cells.image(text)
 
-    split = table.find(*_SPLIT)
     return Rows(
         images=table.require("id_code").parse(image),
-        splits=split.parse(cells.split) if split else None,
+        patients=_optional(table, _PATIENT, cells.patient),
+        splits=_optional(table, _SPLIT, cells.split),
         labels={GRADE: table.require("diagnosis").parse(cells.grade, np.float32)},
+        groups=_groups(table),
     )
 
 
 def _own(table: Table, image_name: Callable[[str], str] = cells.image) -> Rows:
-    image, patient, split, grade = table.require(*_IMAGE), table.find(*_PATIENT), table.find(*_SPLIT), table.find(GRADE)
-    described = {plain(title) for _, titles in _GROUPS.values() for title in titles}
-    labels = {GRADE: grade.parse(cells.grade, np.float32)} if grade else {}
+    patients, splits = _optional(table, _PATIENT, cells.patient), _optional(table, _SPLIT, cells.split)
+    labels = {GRADE: grade.parse(cells.grade, np.float32)} if (grade := table.find(GRADE)) else {}
     unused = []
     for key, column in table.columns.items():
-        if any(column is known for known in (image, patient, split, grade)) or key in described:
+        if key in map(plain, _DESCRIPTIONS):
             continue
-        if not _holds_labels(column) or key in ("id", "#", "no", "row", "index"):
-            _check_unused(column, has_patient=bool(patient), has_split=bool(split))
+        _check_role(column, has_patient=patients is not None, has_split=splits is not None)
+        if _ROW_COUNTER.fullmatch(key) or not _holds_labels(column):
             unused.append(column.title)
         elif (name := usual_name(column.title)) in labels:
             raise InputError(f"{table.path} has two columns for the label '{name}'. Remove or rename one.")
         else:
             labels[name] = column.parse(cells.label, np.float32)
     return Rows(
-        images=image.parse(image_name),
-        patients=patient.parse(cells.patient) if patient and any(patient.texts) else None,
-        splits=split.parse(cells.split) if split and any(split.texts) else None,
+        images=table.require(*_IMAGE).parse(image_name),
+        patients=patients,
+        splits=splits,
         labels=labels,
         groups=_groups(table),
         unused_columns=unused,
@@ -179,9 +192,9 @@ def _holds_labels(column: Column) -> bool:
     return known or any(text and cells.is_label(text) for text in column.texts)
 
 
-def _check_unused(column: Column, *, has_patient: bool, has_split: bool) -> None:
+def _check_role(column: Column, *, has_patient: bool, has_split: bool) -> None:
     """To overlook the patients or the split would put test patients into training."""
-    if column.title.startswith("#") or not any(column.texts):
+    if column.title.startswith("#") or all(map(cells.is_label, column.texts)):
         return
     if not has_patient and _LIKE_A_PATIENT.search(plain(column.title)) and len(column.texts) < len(column.rows):
         role = "patient"
@@ -202,7 +215,12 @@ FORMATS = (
         image_titles=("Path",),
         resembles=_has_chexpert_paths,
         read=_chexpert,
-        tables={"train": ("train", "train_cheXbert"), "valid": ("valid",), "test": ("test_labels", "test")},
+        tables={
+            "train": ("train", "train_cheXbert"),
+            "valid": ("valid", "val_labels"),
+            "test": ("test_labels", "test"),
+        },
+        telling_parts=3,
     ),
     Format(
         name="nih",

@@ -76,8 +76,7 @@ def build_manifest(rows: Rows, root: Path, format: str, policy: TablePolicy) -> 
     first_of_image, first_of_person = _firsts(pd.factorize(rows.images)[0]), _firsts(person)
 
     _check_repeats(rows, root, first_of_image, person)
-    if rows.splits is not None:
-        _check_patients(rows, root, first_of_person)
+    _check_patients(rows, root, first_of_person)
     labels, targets = _targets(rows, policy)
     keep = first_of_image == np.arange(len(rows.images))
     if policy.frontal_only and "view" in rows.groups:

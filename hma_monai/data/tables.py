@@ -3,7 +3,7 @@
 import csv
 import io
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,9 +30,16 @@ class Column:
     """Row numbers as a spreadsheet shows them."""
     codes: np.ndarray
     texts: list[str]
+    cut_row: int | None
+    """The first row that ends before this column. That is a mistake only if the column is read."""
 
     def parse(self, meaning: Callable[[str], Any], dtype: Any = object) -> np.ndarray:
         """`meaning` of each cell. A `ValueError` from it completes the sentence "'cell' …" in the message."""
+        if self.cut_row:
+            raise InputError(
+                f"{self.path}, row {self.cut_row} ends before the column '{self.title}'. If the file was cut off, "
+                "fetch it again. If the last cells are meant to be empty, add their delimiters."
+            )
         meanings = []
         for code, text in enumerate(self.texts):
             try:
@@ -69,17 +76,17 @@ def read_table(path: Path, image_titles: Collection[str]) -> Table:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES / 1e9:g} GB")
         content = _sheet_as_csv(path, wanted) if path.suffix.lower() == ".xlsx" else path.read_bytes()
-        cells = _read_cells(content, wanted)
+        cells, lengths = _read_cells(content, wanted)
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx.") from None
     except Exception as error:  # a damaged workbook can fail in almost any way
         reason = str(error).strip().removeprefix("Error tokenizing data. C error: ").rstrip(".")
         raise InputError(f"Cannot read the table {path}: {reason}.") from error
-    return _tidy(path, cells)
+    return _tidy(path, cells, lengths)
 
 
-def _read_cells(content: bytes, wanted: set[str]) -> pd.DataFrame:
-    """Every cell from the header down, as text, indexed by row number."""
+def _read_cells(content: bytes, wanted: set[str]) -> tuple[pd.DataFrame, np.ndarray]:
+    """Every cell from the header down, as text, indexed by row number; and how many cells each row really has."""
     if max(content.count(b"\n"), content.count(b"\r")) > MAX_ROWS + 1:
         raise ValueError(f"it is over the limit of {MAX_ROWS:,} rows")
     if not (header := _find_header(content, wanted)):
@@ -93,30 +100,36 @@ def _read_cells(content: bytes, wanted: set[str]) -> pd.DataFrame:
         na_filter=False, skip_blank_lines=False, skipinitialspace=True, encoding="utf-8-sig",
     )  # fmt: skip
     cells.index += 1
-    return cells.iloc[above:]
+    lengths = np.fromiter(map(len, _rows(content, delimiter)), np.int32, len(cells))  # pandas pads short rows
+    return cells.iloc[above:], lengths[above:]
+
+
+def _rows(content: bytes, delimiter: str, lines: int | None = None) -> Iterator[list[str]]:
+    text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig")
+    return csv.reader(itertools.islice(text, lines), delimiter=delimiter, skipinitialspace=True)
 
 
 def _find_header(content: bytes, wanted: set[str]) -> tuple[str, int, list[list[str]]] | None:
     """The delimiter, how many rows lie above the header, and the file's first rows."""
-    lines = list(itertools.islice(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig"), _LINES_TO_FIND_HEADER))
     found = []
     for delimiter in ",;\t|":
-        rows = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        rows = list(_rows(content, delimiter, _LINES_TO_FIND_HEADER))
         found += [(delimiter, above, rows) for above, row in enumerate(rows) if wanted & set(map(plain, row))]
     # A title may say "Image" too, but it fills fewer cells.
     return max(found, key=lambda header: sum(map(bool, header[2][header[1]])), default=None)
 
 
 def _sheet_as_csv(path: Path, wanted: set[str]) -> bytes:
-    sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False, engine="openpyxl")
-    texts = {name: sheet.to_csv(header=False, index=False).encode() for name, sheet in sheets.items()}
+    from .workbooks import sheets_as_csv  # openpyxl is slow to import
+
+    texts = sheets_as_csv(path)
     tables = [name for name, text in texts.items() if _find_header(text, wanted)]
     if len(tables) > 1:
         raise ValueError(f"the sheets '{tables[0]}' and '{tables[1]}' both list images. Put all rows on one sheet")
     return texts[tables[0]] if tables else b""
 
 
-def _tidy(path: Path, cells: pd.DataFrame) -> Table:
+def _tidy(path: Path, cells: pd.DataFrame, lengths: np.ndarray) -> Table:
     """Trim the cells, and drop empty rows, repeats of the header and columns without a title."""
     titles = [title.strip() for title in cells.iloc[0]]
     coded = []
@@ -128,13 +141,14 @@ def _tidy(path: Path, cells: pd.DataFrame) -> Table:
         like_header &= (texts == title)[codes]
         coded.append((codes.astype(np.int32), texts))
     keep = filled & ~like_header
-    rows = cells.index.to_numpy()[keep]
+    rows, lengths = cells.index.to_numpy()[keep], lengths[keep]
     if not len(rows):
         raise InputError(f"{path} has a header but no rows.")
     columns: dict[str, Column] = {}
     for place, (title, (codes, texts)) in enumerate(zip(titles, coded, strict=True)):
         codes, used = pd.factorize(codes[keep])
-        column = Column(path, title or str(place + 1), rows, codes.astype(np.int32), texts[used].tolist())
+        cut_row = next(iter(rows[lengths <= place]), None) if title else None
+        column = Column(path, title or str(place + 1), rows, codes.astype(np.int32), texts[used].tolist(), cut_row)
         if plain(title) in columns:
             raise InputError(f"{path} has two columns called '{title}'. Remove or rename one.")
         if title:

@@ -65,7 +65,7 @@ def inspect(
     problems = findings.problems(found, decode=not options.quick)
     report = findings.counts(manifest) | {"notes": findings.notes(found), "problems": list(map(vars, problems))}
     print(dumps(report, indent=2, ensure_ascii=False) if options.as_json else _as_text(manifest, report, options))
-    if options.sheet:
+    if sheet_path := options.sheet:
         from .sheet import write_sheet
 
         readable = manifest.excluding([each.image for each in problems if each.kind in ("missing", "unreadable")])
@@ -73,7 +73,7 @@ def inspect(
             raise InputError(f"No image in {manifest.root} can be read, so there is nothing to put on a sheet.")
         if modality is None and REFERABLE in manifest.labels:
             options = options.model_copy(update={"modality": "fundus"})
-        write_sheet(Path(str(options.sheet)), readable, options, options.sheet_images)
+        write_sheet(sheet_path, readable, options, options.sheet_images)
 
 
 def _as_text(manifest: Manifest, report: dict[str, Any], options: _Options) -> str:

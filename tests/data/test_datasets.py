@@ -20,11 +20,11 @@ STRAYS = dict.fromkeys([".DS_Store", "._a.png", "Thumbs.db", "README.txt", "__MA
 def test_a_plain_folder_is_searched_recursively_for_images_only(dataset):
     dicom = bytes(128) + b"DICM"
     run = {"out/run.json": "{}", "out/.lock": "", "out/splits.csv": "image", "out/figure.png": ""}
-    folder = dataset(STRAYS | run | {"s/1.2.840": dicom, "DICOMDIR": dicom}, ["b/c/d.JPG", "a.png"])
+    folder = dataset(STRAYS | run | {"s/1.2.840": dicom, "DICOMDIR": dicom}, ["b/c/d.JPG", "a.png", "f.jfif"])
     (folder / "b" / "loop").symlink_to(folder)
     (folder / "linked").symlink_to(dataset({}, ["e.tif"]))
     manifest = load_manifest(folder)
-    assert manifest.images.tolist() == ["a.png", "b/c/d.JPG", "linked/e.tif", "s/1.2.840"]
+    assert manifest.images.tolist() == ["a.png", "b/c/d.JPG", "f.jfif", "linked/e.tif", "s/1.2.840"]
     assert (manifest.format, manifest.labels, set(manifest.splits)) == ("folder", (), {"train"})
     assert list_images(folder / "a.png").paths() == [str(folder / "a.png")]
     with pytest.raises(InputError, match="has no labels"):
@@ -39,6 +39,7 @@ def test_a_plain_folder_is_searched_recursively_for_images_only(dataset):
         {"labels.xls": "old"},
         {"trainLabels.csv.zip": "packed"},
         {"test_list.txt": "a.png"},
+        {"renamed.npz": "packed"},
         {"inner/labels.csv": "image,split\na.png,test"},
         {"train.csv": "image,Edema\nb.png,1", "test.csv": "image,Edema\na.png,1"},
         {"labels.csv": "image\nb.png", "labels.tsv": "image\na.png"},

@@ -1,6 +1,7 @@
 """The public data sets as they are downloaded. Every row is invented."""
 
 import numpy as np
+import openpyxl
 import pytest
 
 from hma_monai import InputError, read_image
@@ -74,6 +75,13 @@ def test_a_table_given_by_path_keeps_the_split_it_has_in_its_folder(chexpert):
     assert load_manifest(chexpert).with_labels(["Edema"]).targets[:, 0].tolist() == [0, 0, 0]
 
 
+def test_chexpert_in_the_folders_of_stanfords_batches_and_of_chexlocalize(dataset):
+    files = [name.replace("train", "CheXpert-v1.0 batch 2 (train 1)") for name in (FRONTAL, LATERAL)]
+    files.append(VALID.replace("valid", "val"))
+    manifest = load_manifest(dataset({"train.csv": TRAIN_TABLE, "val_labels.csv": VALID_TABLE}, files))
+    assert (manifest.images.tolist(), manifest.splits.tolist()) == (files, ["train", "train", "test"])
+
+
 def test_chexpert_cut_down_to_one_label_still_has_patients(dataset):
     manifest = load_manifest(dataset({"train.csv": f"Path,Edema\n{FRONTAL},1\n{LATERAL},0"}, [FRONTAL, LATERAL]))
     assert set(manifest.patients) == {"patient00001"}
@@ -107,6 +115,13 @@ def test_nih_copies(dataset, table, text, file):
     assert manifest.groups["sex"].tolist() == ["male", "male", "female"]
 
 
+def test_nih_splits_from_renamed_lists_or_a_column(dataset):
+    lists = {name.replace(".", "_NIH."): text for name, text in NIH_LISTS.items()}
+    assert survey(dataset({"Data_Entry_2017.csv": NIH, **lists})).manifest.splits.tolist() == ["train", "train", "test"]
+    table = "split," + NIH.replace("\n0", "\nvalid,0")
+    assert set(survey(dataset({"Data_Entry_2017.csv": table})).manifest.splits) == {"valid"}
+
+
 @pytest.mark.parametrize("kept", NIH_LISTS)
 def test_one_nih_list_implies_the_other(dataset, kept):
     found = survey(dataset({"Data_Entry_2017.csv": NIH, kept: NIH_LISTS[kept]}))
@@ -117,6 +132,7 @@ def test_one_nih_list_implies_the_other(dataset, kept):
     ("change", "message"),
     [
         ({"Data_Entry_2017.csv": NIH.replace("Hernia", "Hernya")}, r"2017.csv, row 4.*Did you mean 'Hernia'"),
+        ({"Data_Entry_2017.csv": NIH.partition(",81")[0]}, "row 4 ends before"),
         ({"test_list.txt": ""}, "row 4.*exactly one of"),
         ({"test_list.txt": "00000002_000.png 00000001_000.png"}, "row 2.*is in 2"),
     ],
@@ -158,6 +174,17 @@ def test_aptos_ids_are_text_and_its_unlabelled_tables_are_left_out(dataset):
 def test_aptos_id_spoilt_by_a_spreadsheet(dataset):
     with pytest.raises(InputError, match=r"train.csv, row 3.*'1.23E\+20'.*spreadsheet"):
         survey(dataset({"train.csv": "id_code,diagnosis\n000c1434d8d7,0\n1.23E+20,2\n"}))
+    folder, book = dataset({}), openpyxl.Workbook()
+    for row in (["id_code", "diagnosis"], [123456789e12, 0]):
+        book.active.append(row)
+    book.save(folder / "train.xlsx")
+    with pytest.raises(InputError, match=r"row 2.*spreadsheet"):
+        survey(folder)
+
+
+def test_aptos_with_patients_and_groups_added(dataset):
+    manifest = survey(dataset({"train.csv": "id_code,diagnosis,patient,sex\na,0,p,F\nb,2,p,F"})).manifest
+    assert (manifest.patients.tolist(), manifest.groups["sex"].tolist()) == (["p", "p"], ["female", "female"])
 
 
 @pytest.mark.parametrize(
@@ -169,6 +196,8 @@ def test_medmnist(tmp_path, name, shape, labels, positives):
     arrays = {f"{part}_images": images for part, images in zip(("train", "val", "test"), pictures, strict=True)}
     arrays |= {f"{part}_labels": np.uint8(labels) for part in ("train", "val", "test")}
     np.savez_compressed(tmp_path / name, **arrays)
+    for other in (f"._{name}", "features.npz"):
+        (tmp_path / other).touch()
     manifest = load_manifest(tmp_path)
     assert manifest.splits.tolist() == ["train", "train", "valid", "valid", "test", "test"]
     assert np.nonzero(manifest.split("test").targets)[1].tolist() == positives

@@ -39,6 +39,11 @@ SAVED_OTHERWISE = {
     "padded patient": CLEAN.replace("b.png,7", "b.png,007"),
     "full-width patient": CLEAN.replace("b.png,7", "b.png,７"),
     "row counter": "".join(f"{number or ''},{line}\n" for number, line in enumerate(CLEAN.splitlines())),
+    "pandas' row counter": "Unnamed: 0," + CLEAN.replace("\nx", "\n{},x").format(0, 1, 2),
+    "an id beside the file": "image_id," + CLEAN.replace("image", "file_name").replace("\nx", "\n{},x").format(1, 2, 3),
+    "an empty twin column": "patient," + CLEAN.replace("patient", "patient_id").replace("\nx", "\n,x"),
+    "pos and neg": CLEAN.replace("train,1", "train,Pos").replace("train,0", "train,neg"),
+    "doubled CR": CLEAN.replace("\n", "\r\r\n") + "  ",
     "trailing commas": CLEAN.replace("0\n", "0,,\n"),
     "notes": CLEAN.replace("grade\n", "grade,notes\n").replace("0\n", '0,"see, also\nold film"\n'),
     "ignored column": CLEAN.replace("grade\n", "grade,#visit\n").replace("0\n", "0,1\n").replace("2\n", "2,2\n"),
@@ -100,6 +105,9 @@ def test_workbook_with_a_cover_sheet_a_title_and_typed_cells(dataset):
         (CLEAN.replace("grade", "oedema"), "two columns for the label 'Edema'"),
         (CLEAN.replace("Edema", "referable"), "row 2: 'referable' disagrees"),
         (CLEAN.replace("patient", "MRN"), "'MRN' seems to give each image's patient"),
+        (CLEAN.replace("patient", "patient no").replace("7", "1"), "'patient no' seems to give each image's patient"),
+        (CLEAN.removesuffix(",4\n"), "labels.csv, row 4 ends before the column 'grade'"),
+        ("March\n\nimage,Edema,Mass\na,1,\nb,1\nc,,", "labels.csv, row 5 ends before the column 'Mass'"),
         (CLEAN.replace("split", "fold"), "'fold' seems to give each image's split"),
         (CLEAN.replace("x/a.png", "x/a,1.png"), "row 2.*has no title"),
         (CLEAN + "\n" * 60 + "x/a,1.png,7,train,1,0", "Expected 5 fields in line 65"),
@@ -115,6 +123,31 @@ def test_workbook_with_a_cover_sheet_a_title_and_typed_cells(dataset):
 def test_mistakes_are_named(dataset, text, message):
     with pytest.raises(InputError, match=message):
         load_manifest(dataset({"labels.csv": text}, FILES))
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"), [("#N/A", "'#N/A' is not a label"), ("=1*1", "is a formula without a result")]
+)
+def test_a_workbooks_failed_formula_is_not_a_negative(dataset, cell, message):
+    folder, book = dataset({}), openpyxl.Workbook()
+    for row in (["image", "Edema"], ["a"], ["b", cell]):
+        book.active.append(row)
+    book.save(folder / "labels.xlsx")
+    with pytest.raises(InputError, match=f"labels.xlsx, row 3, column 'Edema'.*{message}"):
+        survey(folder)
+
+
+def test_a_table_cut_off_anywhere_is_refused_or_right(dataset):
+    """But for a cut after the last delimiter, which no reader can tell from a blank."""
+    header, text = "image,Edema,Mass\n", "a,1,1\nb,-1,1.0\n"
+    for end in range(1, len(text)):
+        folder = dataset({"labels.csv": header + text[:end]})
+        if text[:end].endswith("1,") and text[:end].count(",") % 2 == 0:
+            continue
+        try:
+            assert survey(folder).manifest.targets.all()
+        except InputError as error:
+            assert "ends before the column" in str(error) or "'-' is not a label" in str(error)
 
 
 def test_an_empty_grade_is_unknown_not_healthy(dataset):
