@@ -20,7 +20,8 @@ def read_dicom(path: str) -> np.ndarray:
         return windowed(apply_color_lut(stored, file)[..., :3])
     if stored.ndim == 3:
         return windowed(stored)
-    if stored.itemsize > 2:
+    _drop_idle_tags(file)
+    if stored.itemsize > 2 or not (file.get("VOILUTSequence") or "WindowWidth" in file):
         return _grey(stored, file)
     # A film has millions of pixels but only thousands of values, so each value is worked out once.
     values = np.arange(int(stored.min()), int(stored.max()) + 1).astype(stored.dtype)
@@ -29,12 +30,23 @@ def read_dicom(path: str) -> np.ndarray:
     return shades[stored]
 
 
+def _drop_idle_tags(file: pydicom.Dataset) -> None:
+    """Exports leave tags empty or at values that mean nothing, which pydicom would apply or fail on."""
+    rescale, width = (file.get("RescaleSlope"), file.get("RescaleIntercept")), file.get("WindowWidth")
+    idle = {
+        "RescaleSlope": None in rescale or rescale == (1, 0),
+        "WindowWidth": file.get("WindowCenter") is None or not np.ravel(width)[0],
+        "VOILUTFunction": not file.get("VOILUTFunction"),
+    }
+    for tag in filter(idle.get, idle):
+        file.pop(tag, None)
+
+
 def _grey(stored: np.ndarray, file: pydicom.Dataset) -> np.ndarray:
     values = apply_modality_lut(stored, file)
     if file.get("VOILUTSequence"):
-        bits = file.VOILUTSequence[0].LUTDescriptor[2]
-        shown = apply_voi(values.round().astype(np.int64), file) / (2**bits - 1)
-    elif file.get("WindowWidth") and file.get("WindowCenter") is not None:
+        shown = _looked_up(values, file)
+    elif "WindowWidth" in file:
         black, white = apply_windowing(np.array([-np.inf, np.inf]), file)
         shown = (apply_windowing(values, file) - black) / (white - black)
     else:
@@ -42,3 +54,11 @@ def _grey(stored: np.ndarray, file: pydicom.Dataset) -> np.ndarray:
     # The two tags describe one inversion, and digital radiographs carry both.
     inverted = file.PhotometricInterpretation == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE"
     return (1 - shown if inverted else shown).clip(0, 1).astype(np.float32)
+
+
+def _looked_up(values: np.ndarray, file: pydicom.Dataset) -> np.ndarray:
+    """Through the first VOI table, in [0, 1]. Its depth is that of its entries, since some makers overstate it."""
+    entries, first, _ = file.VOILUTSequence[0].LUTDescriptor
+    file.VOILUTSequence[0].LUTDescriptor = [entries, first, 16]  # at 8 bits, pydicom's index wraps round at 256
+    brightest = int(apply_voi(first + np.arange(entries or 2**16), file).max())
+    return apply_voi(values.round().astype(np.int64), file) / (2 ** max(8, brightest.bit_length()) - 1)

@@ -3,20 +3,22 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from ..core.errors import InputError
+from . import tiff
 from .archives import ARCHIVED, read_archived
 from .levels import check_size, windowed
 
 _NIFTI = (".nii", ".nii.gz")
 _DICOM = (".dcm", ".dicom")
-SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", *_DICOM, *_NIFTI)
+SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".tif", ".tiff", ".bmp", ".webp", *_DICOM, *_NIFTI)
 _PILLOW_FORMATS = ("PNG", "JPEG", "BMP", "TIFF", "WEBP")
 
 
@@ -78,7 +80,8 @@ def _decode(path: str, at_least: int | None) -> Image.Image | np.ndarray:
             return read_dicom(path)
         return _read_with_pillow(path, at_least)
     except UnidentifiedImageError:
-        raise UnreadableImage(path, "it is empty, damaged, or not PNG, JPEG, TIFF, DICOM or NIfTI") from None
+        reason = "it is empty, damaged, or not PNG, JPEG, DICOM, NIfTI, or TIFF of up to 32 bits (16 in colour)"
+        raise UnreadableImage(path, reason) from None
     except Exception as error:  # a damaged file can fail in almost any way, in any of the decoders
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())[:240] or type(error).__name__
         raise UnreadableImage(path, reason.rstrip(".")) from error
@@ -93,17 +96,17 @@ def _opened(path: str) -> Iterator[ImageFile.ImageFile]:
 
 def _read_with_pillow(path: str, at_least: int | None) -> Image.Image | np.ndarray:
     with _opened(path) as picture:
-        check_size(*picture.size, frames=_full_pages(picture))
+        check_size(*picture.size)
+        if isinstance(picture, TiffImageFile):
+            tiff.check(picture)
         if at_least:
             picture.draft(None, (at_least, at_least))
         deep_colour = picture.mode in ("RGB", "RGBA") and re.search(";16[BLN]", str(picture.tile))
-        white_is_zero = picture.format == "TIFF" and picture.getexif().get(ExifTags.Base.PhotometricInterpretation) == 0
-        ImageOps.exif_transpose(picture, in_place=True)
+        _load_upright(picture)
     if deep_colour:
         return _with_low_bytes(picture, path)
     if picture.mode.startswith(("I", "F")):
-        values = windowed(np.asarray(picture))
-        return 1 - values if white_is_zero else values  # Pillow inverts only at 8 bits
+        return tiff.deep_grey(picture) if isinstance(picture, TiffImageFile) else windowed(np.asarray(picture))
     if picture.mode in ("P", "PA"):
         colours = np.asarray(picture.convert("RGBA"))[..., :3]
         return Image.fromarray(colours if np.ptp(colours, axis=2).any() else colours[..., 0])
@@ -111,13 +114,10 @@ def _read_with_pillow(path: str, at_least: int | None) -> Image.Image | np.ndarr
     return picture if picture.mode == mode else picture.convert(mode)
 
 
-def _full_pages(picture: Image.Image) -> int:
-    """How many pages of a TIFF are as large as the first. Smaller ones are previews."""
-    if picture.format != "TIFF":
-        return 1
-    sizes = [page.size for page in ImageSequence.Iterator(picture)]
-    picture.seek(0)
-    return sizes.count(sizes[0])
+def _load_upright(picture: Image.Image) -> None:
+    picture.load()
+    with suppress(SyntaxError):  # Pillow's error for damaged EXIF data, which viewers pass over
+        ImageOps.exif_transpose(picture, in_place=True)
 
 
 def _with_low_bytes(high: Image.Image, path: str) -> np.ndarray:
@@ -134,6 +134,6 @@ def _with_low_bytes(high: Image.Image, path: str) -> np.ndarray:
             tile._replace(args=swapped if isinstance(tile.args, str) else (swapped, *(tile.args or ())[1:]))
             for tile in low.tile
         ]
-        ImageOps.exif_transpose(low, in_place=True)
+        _load_upright(low)
     values = np.asarray(high).astype(np.uint16) << 8 | np.asarray(low)
     return windowed(values[..., 0] if grey else values[..., :3])

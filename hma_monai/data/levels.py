@@ -26,7 +26,9 @@ def windowed(values: np.ndarray) -> np.ndarray:
     low, high = float(values.min()), float(values.max())
     if not np.isfinite(high - low):
         raise ValueError("some of its pixels are NaN or infinite")
+    if high == 65535 and 255 < (below := float(values.max(where=values < high, initial=0))) <= 4095:
+        high = below  # lettering or dead pixels at the file's white, far above a picture of 10 or 12 bits
     white = next((white for white in _USUAL_WHITES if high <= white), np.inf)
     if low >= 0 and high - low >= white / 2:
         low, high = 0, white
-    return (values.astype(np.float32) - low).clip(0) / np.float32(high - low or 1)
+    return ((values.astype(np.float32) - low) / np.float32(high - low or 1)).clip(0, 1)

@@ -19,6 +19,7 @@ from hma_monai.data.images import read_picture
 GREY = np.add.outer(np.linspace(0, 100, 24), np.linspace(0, 155, 32)).round().astype(np.uint8)
 COLOUR = np.dstack([GREY, GREY[::-1], GREY // 2])
 TWELVE_BITS = (GREY / 255 * 4095).round().astype(np.uint16)
+MARKED = np.where(GREY == 255, 65535, TWELVE_BITS).astype(np.uint16)
 COLOUR_TWELVE_BITS = (COLOUR / 255 * 4095).round().astype(np.uint16)
 
 
@@ -69,11 +70,10 @@ def dicom(array, photometric="MONOCHROME2", bits=12, compression=None, header=Tr
     return write
 
 
-def voi_table():
-    """Stored values 1000 to 1255 are shown from white to black."""
+def voi_table(first, bits, entries):
     table = pydicom.Dataset()
-    table.add_new("LUTDescriptor", "US", [256, 1000, 16])
-    table.add_new("LUTData", "US", list(range(65535, -1, -257)))
+    table.add_new("LUTDescriptor", "US", [len(entries), first, bits])
+    table.add_new("LUTData", "US", list(map(int, entries)))
     return [table]
 
 
@@ -97,11 +97,14 @@ GREY_FORMS = {
     "turned.png": turned(GREY),
     "turned.tif": turned(GREY),
     "12_bits.png": pillow(TWELVE_BITS),
+    "white_marker.png": pillow(MARKED),
+    "damaged_exif.png": pillow(GREY, exif=b"Exif\0\0not a header"),
     "16_bits.png": pillow(GREY * np.uint16(257)),
     "narrow_16_bits.png": pillow(GREY + np.uint16(30_000)),
     "12_bits_alpha.png": deep_png(np.dstack([TWELVE_BITS, np.full_like(TWELVE_BITS, 65535)]), 4),
     "big_endian.tif": tiff(TWELVE_BITS, byteorder=">"),
     "float.tif": tiff(np.float32(GREY / 255)),
+    "32_bits.tif": tiff(GREY * np.uint32(0x01010101)),
     "signed.tif": tiff(GREY - np.int16(100)),
     "white_is_zero.tif": tiff(255 - GREY, photometric="miniswhite"),
     "deep_white_is_zero.tif": tiff(4095 - TWELVE_BITS, photometric="miniswhite"),
@@ -113,9 +116,15 @@ GREY_FORMS = {
     "inverted.dcm": dicom(4095 - TWELVE_BITS, "MONOCHROME1"),
     "inverted_twice.dcm": dicom(255 - GREY.astype(np.uint16), "MONOCHROME1", PresentationLUTShape="INVERSE", **WINDOW),
     "rescaled.dcm": dicom(GREY * np.int16(2) - 600, RescaleSlope=0.5, RescaleIntercept=300, **WINDOW),
-    "voi_table.dcm": dicom(1255 - GREY.astype(np.uint16), VOILUTSequence=voi_table()),
+    "voi_table.dcm": dicom(1255 - GREY.astype(np.uint16), VOILUTSequence=voi_table(1000, 16, range(65535, -1, -257))),
+    "8_bit_voi_table.dcm": dicom(TWELVE_BITS, VOILUTSequence=voi_table(0, 8, np.linspace(0, 255, 4096).round())),
+    "overstated_voi_table.dcm": dicom(TWELVE_BITS, VOILUTSequence=voi_table(0, 16, range(4096))),
+    "empty_tags.dcm": dicom(GREY, bits=8, RescaleSlope=None, RescaleIntercept=None, VOILUTFunction=None, **WINDOW),
+    "zero_window.dcm": dicom(TWELVE_BITS, WindowCenter=[0, 0], WindowWidth=[0, 0]),
+    "white_marker.dcm": dicom(MARKED, bits=16),
     "rle.dcm": dicom(TWELVE_BITS, compression=pydicom.uid.RLELossless),
     "no_place.nii": nifti(GREY.T),
+    "only_spacing.nii": nifti(GREY.T, (0.14, 0, 0), (0, 0.14, 0), (0, 0, 1)),
     "axial.nii.gz": nifti(TWELVE_BITS.T[..., None], (-1, 0, 0), (0, -1, 0), (0, 0, 1)),
     "bottom_up.nii": nifti(GREY[::-1].T[..., None], (-0.2, 0, 0), (0, 0.2, 0), (0, 0, 1)),
     "coronal.nii": nifti(GREY[::-1, ::-1].T[:, None], (0.2, 0, 0), (0, 1, 0), (0, 0, 0.2)),
@@ -132,6 +141,7 @@ COLOUR_FORMS = {
     "12_bits_deflated.tif": tiff(COLOUR_TWELVE_BITS, compression="zlib", byteorder=">"),
     "rgb.dcm": dicom(COLOUR, "RGB", 8),
     "ybr.dcm": dicom(np.asarray(Image.fromarray(COLOUR).convert("YCbCr")), "YBR_FULL", 8),
+    "vectors.nii": nifti(COLOUR.transpose(1, 0, 2)[:, :, None, None], (-1, 0, 0), (0, -1, 0), (0, 0, 1)),
     "rgb.nii": nifti(COLOUR.transpose(1, 0, 2).copy().view([(name, "u1") for name in "RGB"])),
 }
 CASES = [(name, write, GREY[None]) for name, write in GREY_FORMS.items()]
@@ -151,6 +161,11 @@ def test_every_form_gives_the_same_picture(tmp_path, name, write, expected):
 def test_a_window_clips_and_keeps_every_level_within_it(tmp_path):
     dicom(np.uint16([[0, 1000, 1001, 1500, 2000, 4095]]), WindowCenter=1500.5, WindowWidth=1001)(tmp_path / "a.dcm")
     np.testing.assert_allclose(read_image(tmp_path / "a.dcm")[0, 0], [0, 0, 0.001, 0.5, 1, 1], atol=1e-6)
+
+
+def test_a_rescale_that_changes_nothing_does_not_stretch_a_dim_picture(tmp_path):
+    dicom(GREY // 4, bits=8, RescaleSlope=1, RescaleIntercept=0)(tmp_path / "a.dcm")
+    np.testing.assert_allclose(read_image(tmp_path / "a.dcm")[0] * 255, GREY // 4, atol=1e-3)
 
 
 def test_large_jpegs_decode_at_reduced_scale(tmp_path):
@@ -179,6 +194,10 @@ def cut_short(write):
         ("volume.nii", nifti(np.stack([GREY] * 2, axis=2)), "volume or series of 2"),
         ("series.dcm", dicom(np.stack([TWELVE_BITS] * 3)), "volume or series of 3"),
         ("stack.tif", tiff(np.stack([GREY] * 2)), "volume or series of 2"),
+        ("planes.tif", tiff(np.stack([TWELVE_BITS] * 3), photometric="rgb", planarconfig="separate"), "planes"),
+        ("bytes.tif", tiff(GREY.astype(np.int8)), "signed 8-bit"),
+        ("swapped.tif", tiff(GREY.astype(np.int16), byteorder=">", compression="zlib"), "big-endian"),
+        ("double.tif", tiff(GREY / 255), "up to 32 bits"),
         ("nan.tif", tiff(np.float32([[0, np.nan]])), "NaN"),
     ],
 )
