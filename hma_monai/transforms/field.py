@@ -21,6 +21,8 @@ class Field:
     radius: float
     box: tuple[float, float, float, float]
     """Left, top, right and bottom of the part that shows retina. Many cameras clip the circle."""
+    stretch: float = 1.0
+    """The field's height / width, which is not 1 in a copy that was resized out of proportion. `radius` is across."""
 
 
 def find_field(picture: Image.Image) -> Field:
@@ -38,11 +40,13 @@ def find_field(picture: Image.Image) -> Field:
             region[inner] = within
             rows, columns = _extent(region)
     left, top, right, bottom = columns.start, rows.start, columns.stop, rows.stop
-    span = max(right - left, bottom - top)
-    circle = _fit_circle(_rim(region[rows, columns]), span) or ((right - left) / 2, (bottom - top) / 2, span / 2)
-    x, y, radius = (left + circle[0]) * factor, (top + circle[1]) * factor, circle[2] * factor
+    rim = _rim(region[rows, columns])
+    stretch = _stretch(rim)
+    span = max(right - left, (bottom - top) / stretch)
+    circle = _fit_circle(rim / (1, stretch), span) or ((right - left) / 2, (bottom - top) / 2 / stretch, span / 2)
+    x, y, radius = (left + circle[0]) * factor, (top + circle[1] * stretch) * factor, circle[2] * factor
     box = (left * factor, top * factor, min(right * factor, picture.width), min(bottom * factor, picture.height))
-    return Field(x, y, radius, box)
+    return Field(x, y, radius, box, stretch)
 
 
 def _retina(pixels: np.ndarray) -> np.ndarray:
@@ -64,8 +68,9 @@ def _surround(pixels: np.ndarray) -> np.ndarray | None:
     ends = (slice(None, 5), slice(-5, None))
     corners = np.median([pixels[:, rows, columns].reshape(3, -1) for rows in ends for columns in ends], axis=2)
     neutral = corners[np.ptp(corners, axis=1) < 16].astype(np.int16)
-    if not len(neutral):
-        return None
+    if not len(neutral):  # a tinted black or white counts only if it is the same all round
+        even = np.ptp(corners, axis=0).max() < 6 and (corners.max() < 48 or corners.min() > 220)
+        return corners[0].astype(np.int16) if even else None
     return neutral[np.abs(neutral[:, None] - neutral).sum(axis=(1, 2)).argmin()]
 
 
@@ -85,7 +90,21 @@ def _rim(region: np.ndarray) -> np.ndarray:
     return rim[((rim > 1) & (rim < np.array(region.shape[::-1]) - 1)).all(axis=1)]
 
 
-def _fit_circle(rim: np.ndarray, span: int) -> tuple[float, float, float] | None:
+def _stretch(rim: np.ndarray) -> float:
+    """Height / width of the upright ellipse on which nearly all of `rim` lies; 1 if there is none, or it is round."""
+    if len(rim) < 100:
+        return 1.0
+    x, y = rim.T
+    terms = np.column_stack([-(y**2), 2 * x, 2 * y, np.ones(len(rim))])  # x² + ky² = 2ax + 2by + c
+    near = np.ones(len(rim), bool)
+    for tolerance in (3 * _RIM_TOLERANCE, 1.5 * _RIM_TOLERANCE):  # the second fit leaves out any notch
+        k, a, b, _ = solution = np.linalg.lstsq(terms[near], x[near] ** 2)[0]
+        slopes = 2 * np.hypot(x - a, k * y - b)
+        near = np.abs(x**2 - terms @ solution) < tolerance * slopes
+    return float(k**-0.5) if near.mean() > 0.9 and (0.2 < k < 0.8 or 1.25 < k < 5) else 1.0
+
+
+def _fit_circle(rim: np.ndarray, span: float) -> tuple[float, float, float] | None:
     """RANSAC with all trials at once, so that a shadow, a notch or a label at the rim does not pull the circle."""
     if len(rim) < max(12, span / 4):
         return None

@@ -17,18 +17,19 @@ def square_fundus(picture: Image.Image, size: int, contrast: FundusContrast) -> 
 
     picture = picture if picture.mode == "RGB" else picture.convert("RGB")
     field = find_field(picture)
-    left, top, side = field.x - field.radius, field.y - field.radius, 2 * field.radius
+    width, height = 2 * field.radius, 2 * field.radius * field.stretch
+    left, top = field.x - width / 2, field.y - height / 2
     # Cropping pads with black but takes whole pixels; resizing takes the fractions.
-    column, row, whole = math.floor(left), math.floor(top), math.ceil(side) + 1
-    square = picture.crop((column, row, column + whole, row + whole))
-    box = (left - column, top - row, left - column + side, top - row + side)
-    pixels = np.asarray(square.resize((size, size), Image.Resampling.BICUBIC, box, reducing_gap=3))
+    column, row = math.floor(left), math.floor(top)
+    cropped = picture.crop((column, row, column + math.ceil(width) + 1, row + math.ceil(height) + 1))
+    box = (left - column, top - row, left - column + width, top - row + height)
+    pixels = np.asarray(cropped.resize((size, size), Image.Resampling.BICUBIC, box, reducing_gap=3))
 
     steps = (np.arange(size) + 0.5) / size
-    x, y, margin = left + steps * side, top + steps[:, None] * side, side / size
+    x, y = left + steps * width, top + steps[:, None] * height
     shown = (steps - 0.5) ** 2 + (steps[:, None] - 0.5) ** 2 <= (MASK_RADIUS / 2) ** 2
-    shown &= (field.box[0] + margin < x) & (x < field.box[2] - margin)
-    shown &= (field.box[1] + margin < y) & (y < field.box[3] - margin)
+    shown &= (field.box[0] + width / size < x) & (x < field.box[2] - width / size)
+    shown &= (field.box[1] + height / size < y) & (y < field.box[3] - height / size)
     if contrast != "none" and pixels[shown].any():  # a black frame stays black
         pixels = np.rint((_graham if contrast == "graham" else _clahe)(pixels, shown).clip(0, 255)).astype(np.uint8)
     return pixels.transpose(2, 0, 1) * shown

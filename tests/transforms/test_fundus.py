@@ -57,6 +57,18 @@ def test_a_clipped_field_in_a_frame_gives_the_same_pixels(surround, frame):
     assert np.abs(square_fundus(framed, 48, "none").astype(int) - plain).mean() < 1.5
 
 
+@pytest.mark.parametrize("surround", [(22, 4, 2), (0, 0, 40), (255, 250, 230)])
+def test_a_tinted_surround(surround):
+    assert error(find_field(as_jpeg(photograph(240, 160, 120, 80, 90, surround))), 120, 80, 90) < 0.015
+
+
+@pytest.mark.parametrize("size", [(224, 224), (600, 280)])
+def test_a_copy_resized_out_of_proportion_is_made_round_again(size):
+    picture = photograph(360, 240, 170, 120, 140)
+    plain, stretched = (square_fundus(each, 48, "none") for each in (picture, as_jpeg(picture.resize(size))))
+    assert np.abs(plain.astype(int) - stretched).mean() < 1.5
+
+
 def test_a_shadow_and_a_notch_do_not_move_the_circle():
     picture = photograph(240, 200, 120, 100, 90)
     ImageDraw.Draw(picture).ellipse((0, 50, 80, 150), fill="black")
