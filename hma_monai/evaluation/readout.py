@@ -72,7 +72,7 @@ class Readout(nn.Module):
         combined = _average(held_out)
         self.calibration = Calibration(self.labels).to(combined.device)  # a probe's is void once it is fine-tuned
         self.calibration.fit(combined, examples.targets, settings)
-        self.novelty.fit(_side_by_side(features), examples)
+        self.novelty.fit(side_by_side(features), examples)
         return self.calibration(combined)
 
     def forward(self, features: Features) -> Tensor:
@@ -95,7 +95,7 @@ class Readout(nn.Module):
             logits >= self.calibration.threshold,
             self.calibration.prediction_sets(logits),
             *split_uncertainty(logits, *self._samples(features)),
-            self.novelty(_side_by_side(features)),
+            self.novelty(side_by_side(features)),
         )
 
     def _samples(self, features: Features) -> tuple[Tensor, Tensor]:
@@ -128,5 +128,6 @@ def _average(logits: Sequence[Tensor]) -> Tensor:
     return logit_of_mean(torch.stack(list(logits), -1)) if len(logits) > 1 else logits[0]
 
 
-def _side_by_side(features: Features) -> Tensor:
+def side_by_side(features: Features) -> Tensor:
+    """(images, all widths): every backbone's features, without the sampled passes."""
     return torch.cat([member[:, 0] for member in features], 1) if len(features) > 1 else features[0][:, 0]
