@@ -83,7 +83,7 @@ class _Predict(InferTask):
 
 class _Retrain(TrainTask):
     def __init__(self, loop: Loop) -> None:
-        super().__init__("Corrects the head with the labels so far, from cached features")
+        super().__init__("Updates the head with the labels so far, from cached features")
         self.loop = loop
 
     def stats(self) -> Json:

@@ -115,7 +115,7 @@ class Loop:
         self.labels.save(image, answers)
 
     def retrain(self) -> list[dict[str, Any]]:
-        """Correct the shipped head with all labels so far, store it, and only then serve it. Returns what changed.
+        """Update the shipped head with all labels so far, store it, and only then serve it. Returns what changed.
 
         Each round starts from the shipped head, so a label that is put right leaves no trace of the mistake.
         """

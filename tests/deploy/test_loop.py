@@ -71,7 +71,9 @@ def test_fundus_photographs(train, tiny_backbone, fundus_phantoms, fundus_phanto
         assert loop.picture("eye.dcm").tobytes() == picture.tobytes()
         assert loop.attention("eye.dcm").size == (32, 32)
         loop.save_label("eye.png", {"referable": True})
-        assert loop.retrain()[0]["changed"] is False
+        before = loop.predict("eye.dcm")[0]["probability"]
+        loop.retrain()
+        assert loop.predict("eye.dcm")[0]["probability"] > before
 
 
 def test_images_come_by_model_uncertainty_and_wait_once_passed_over(site):

@@ -7,6 +7,7 @@ import sysconfig
 import venv
 from pathlib import Path
 from shutil import copytree
+from string import ascii_lowercase
 from zipfile import ZipFile
 
 import numpy as np
@@ -17,11 +18,13 @@ from monai import bundle as monai_bundle
 
 from hma_monai import InputError, load_backbone, load_model, run_bundle
 from hma_monai.core.files import read_json, write_json
-from hma_monai.core.stored import BUNDLE_FILES
+from hma_monai.core.stored import BUNDLE_FILES, read_description
 from hma_monai.deploy.packing import pack
 from hma_monai.deploy.sources import _providers
+from hma_monai.zero_shot.model import load_zero_shot
 
 ROOT = Path(__file__).parents[2]
+KINDS = ["trained", "pretrained", "zero_shot"]
 CONFIGS = {"config_file": "configs/inference.json", "meta_file": "configs/metadata.json"}
 
 
@@ -44,6 +47,17 @@ def hardest(train, tiny_backbone):
     return train(backbone=[str(member) for member in members], head="sngp_heteroscedastic", passes=1)
 
 
+@pytest.fixture(scope="session")
+def zero_shot(train, chest_phantoms, tmp_path_factory):
+    """With an untrained text encoder that reads letter by letter."""
+    transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("private-encoder")
+    letters = [prefix + letter for prefix in ("", "##") for letter in ascii_lowercase]
+    (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]))
+    config = transformers.BertConfig(vocab_size=57, hidden_size=12, num_hidden_layers=1, initializer_range=0.3)
+    transformers.BertModel(config).save_pretrained(folder)
+    return train("chest_xray_zero_shot", dataset_dir=chest_phantoms, text_encoder=str(folder), epochs=2, components=8)
+
+
 @pytest.fixture
 def inside(monkeypatch):
     """Go into a bundle, as `python -m monai.bundle` would be run there, and forget its `scripts` afterwards."""
@@ -59,8 +73,10 @@ def inside(monkeypatch):
 
 
 def network_of(folder):
-    is_backbone = read_json(folder / "configs/metadata.json")["hma_monai"]["kind"] == "backbone"
-    return load_backbone(folder).network if is_backbone else load_model(folder).classifier
+    kind = read_description(folder)["kind"]
+    if kind == "backbone":
+        return load_backbone(folder).network
+    return (load_zero_shot if kind == "zero_shot" else load_model)(folder).classifier
 
 
 def assert_same_outputs(exported, network):
@@ -71,25 +87,25 @@ def assert_same_outputs(exported, network):
             torch.testing.assert_close(torch.as_tensor(exported(images)), network(images), atol=2e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("run", ["trained", "pretrained"])
+@pytest.mark.parametrize("run", KINDS)
 def test_no_byte_of_a_packed_bundle_is_private(run, request, private_data, contents, tmp_path):
     source = copytree(request.getfixturevalue(run), tmp_path / "private-copy")
     config = read_json(source / "configs/inference.json")
     write_json(source / "configs/inference.json", config | {"dataset_dir": str(private_data)})
     (source / "docs/notes.txt").write_text("mrn-xk0001 was odd")
-    assert b"scan-zq0001" in contents(source)["splits.csv"]
+    images = pd.read_csv(source / "splits.csv")["image"]
 
     pack(source, tmp_path / "shared.zip")
     with ZipFile(tmp_path / "shared.zip") as archive:
         files = {name.removeprefix("shared/"): archive.read(name) for name in archive.namelist()}
     assert {name for name in files if not re.fullmatch(r"scripts/.*\.py", name)} == {*BUNDLE_FILES, "large_files.yml"}
-    private = ["scan-zq", "mrn-xk", "st-secret", "private-copy", "private-run", f"{tmp_path.parent}/", f"{ROOT}/"]
+    private = [*images[:9], "scan-zq", "mrn-xk", "st-secret", "private-", f"{tmp_path.parent}/", f"{ROOT}/"]
     for name, content in files.items():
         assert not [word for word in private if word.encode() in content], name
     assert files == contents(packed(source, tmp_path / "folder"))
 
 
-@pytest.mark.parametrize("run", ["trained", "pretrained"])
+@pytest.mark.parametrize("run", KINDS)
 @pytest.mark.parametrize("shared", [False, True], ids=["output_dir", "packed"])
 def test_the_zoos_checks_and_torchscript(run, shared, request, inside, tmp_path):
     source = request.getfixturevalue(run)
@@ -102,7 +118,7 @@ def test_the_zoos_checks_and_torchscript(run, shared, request, inside, tmp_path)
     assert_same_outputs(torch.jit.load(folder / "models/model.ts"), network_of(source))
 
 
-@pytest.mark.parametrize("run", ["trained", "pretrained"])
+@pytest.mark.parametrize("run", KINDS)
 def test_metadata_fits_the_zoos_schema(run, request, real_data, tmp_path):
     source = request.getfixturevalue(run)
     for folder in (source, packed(source, tmp_path / "bundle")):
@@ -185,8 +201,9 @@ def test_a_fundus_classifier_scores_idrid_as_before_without_hma_monai(
     np.testing.assert_allclose(after["probability"], before["probability"], atol=1e-6)
 
 
-def test_a_packed_classifier_predicts_with_its_own_code(trained, make_studies, bundle_predictions, inside, tmp_path):
-    studies, _ = make_studies()
+@pytest.mark.parametrize("run", ["trained", "zero_shot"])
+def test_a_packed_model_predicts_with_its_own_code(run, request, make_studies, bundle_predictions, inside, tmp_path):
+    trained, (studies, _) = request.getfixturevalue(run), make_studies()
     after = bundle_predictions(inside(packed(trained, tmp_path / "chest")), studies)
     pd.testing.assert_frame_equal(after, bundle_predictions(trained, studies))
     assert "scripts.data.dicom" in sys.modules
@@ -202,7 +219,7 @@ def test_a_packed_backbone_embeds_with_its_own_code(pretrained, private_data, in
     assert "scripts.pretraining.inference" in sys.modules
 
 
-@pytest.mark.parametrize("run", ["trained", "pretrained"])
+@pytest.mark.parametrize("run", KINDS)
 def test_the_metadata_lists_all_that_the_code_imports(run, request, tmp_path):
     folder = packed(request.getfixturevalue(run), tmp_path / "bundle")
     listed = {"monai", "torch", "numpy", *read_json(folder / "configs/metadata.json")["required_packages_version"]}
@@ -211,7 +228,7 @@ def test_the_metadata_lists_all_that_the_code_imports(run, request, tmp_path):
     providers = _providers()
     assert {providers[a or b][0] for a, b in imported if (a or b) not in sys.stdlib_module_names} <= listed
     assert {"fire", "pydicom", "pylibjpeg-libjpeg"} <= listed
-    assert listed.isdisjoint({"hma-monai", "hma_monai", "tensorboard", "timm", "monailabel"})
+    assert listed.isdisjoint({"hma-monai", "hma_monai", "tensorboard", "timm", "monailabel", "transformers"})
 
 
 def test_a_packed_bundle_packs_to_the_same(trained, contents, tmp_path):

@@ -129,7 +129,7 @@ async function retrain() {
   say("Retraining…");
   const { seconds, result } = await call("POST", "train/classifier");
   const lines = result.labels.map(({ label, positives, negatives, changed, nll_before, nll_after }) => {
-    const outcome = changed ? `held-out NLL ${nll_before} → ${nll_after}` : "kept, as no change did better";
+    const outcome = changed ? `held-out NLL ${nll_before} → ${nll_after}` : "kept as it was shipped";
     return `${label} (${positives} yes, ${negatives} no): ${outcome}`;
   });
   await showInfo();
