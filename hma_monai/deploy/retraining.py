@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..evaluation.calibration import Calibration
 from ..evaluation.heads.base import Examples, Head, cross_entropy
 from ..evaluation.heads.linear import LinearHead
-from ..evaluation.heads.logistic import LogisticSolver, _principal_axes
+from ..evaluation.heads.logistic import LogisticSolver, principal_axes
 from ..evaluation.readout import Features, Readout
 from ..evaluation.spread import PATIENTS_PER_STATISTIC
 from ..evaluation.uncertainty import logit_of_mean
@@ -108,7 +108,7 @@ class _Solver(LogisticSolver):
 
     def __init__(self, prior: Prior, label: int, intercept_only: bool) -> None:
         self.inputs = torch.cat([prior.whitened(label) * prior.gain * (not intercept_only), prior.gain], 1)
-        self._variances, self._axes = _principal_axes(self.inputs[:, :-1])
+        self._variances, self._axes = principal_axes(self.inputs[:, :-1])
         self.intercept_variance = prior.intercept_variance[label]
 
     def ridge(self, penalty: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ class LogisticSolver:
         self.mean, self.scale = standardisation(features)
         self.inputs = features.new_ones(len(features), features.shape[1] + 1)
         self.inputs[:, :-1].copy_(features).sub_(self.mean).div_(self.scale)
-        self._variances, self._axes = _principal_axes(self.inputs[:: 1 + len(features) // _COVARIANCE_ROWS, :-1])
+        self._variances, self._axes = principal_axes(self.inputs[:: 1 + len(features) // _COVARIANCE_ROWS, :-1])
 
     def solve(
         self, start: Tensor, targets: Tensor, penalty: Tensor, tolerance: float = 1e-8, offset: Tensor | float = 0.0
@@ -74,7 +74,7 @@ class LogisticSolver:
         return torch.cat([along_axes @ self._axes.T, gradient[:, -1:] / (curvature + INTERCEPT_PENALTY)], 1)
 
 
-def _principal_axes(centred: Tensor) -> tuple[Tensor, Tensor]:
+def principal_axes(centred: Tensor) -> tuple[Tensor, Tensor]:
     """The variances (axes,) along the axes (width, axes) that span the rows, from the smaller Gram matrix."""
     rows, width = centred.shape
     if rows >= width:
