@@ -108,7 +108,7 @@ class Experiment:
         task = self.task
         notes = [
             f"Zero-shot, from text alone: {', '.join(task.unseen)}. Their scores are not probabilities: they only "
-            "rank images, and may be little better than guessing.",
+            "rank images, and may be no better than guessing.",
             *label_notes([self.trial.readout], task.seen, "For"),
         ]
         if self.settings.no_finding == "drop":

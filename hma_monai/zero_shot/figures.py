@@ -36,7 +36,7 @@ def dictionary_chart(name: str, labels: Sequence[str], values: Tensor, unseen: S
     figure, (axes,) = panels([name], {}, (side, side), columns=1, gap=(2.2, 1.9))
     box = axes.get_position()
     axes.set_position(box.translated(0, 1.0 / figure.get_figheight()))  # room below for the slanted names
-    axes.imshow(values, cmap="RdBu_r", vmin=-1, vmax=1, interpolation="none")
+    axes.imshow(values.numpy(), cmap="RdBu_r", vmin=-1, vmax=1, interpolation="none")
     for (row, column), value in np.ndenumerate(values.numpy()):
         colour = "white" if abs(value) > 0.6 else "black"
         axes.text(column, row, f"{value:.2f}", ha="center", va="center", fontsize=7, color=colour)

@@ -7,11 +7,11 @@ import pandas as pd
 
 from ..evaluation.inference import Predictor
 from ..evaluation.model import Model
-from ..evaluation.readout import Features, Prediction
+from ..evaluation.readout import Features, Prediction, side_by_side
 from ..evaluation.results import unscored
 from ..metrics.predictions import Predictions
 from ..reporting.predictions import prediction_table
-from .model import ZERO_SHOT, ZeroShotClassifier, side_by_side
+from .model import ZERO_SHOT, ZeroShotClassifier
 
 
 class ZeroShotPredictor(Predictor):

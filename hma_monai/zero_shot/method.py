@@ -43,8 +43,8 @@ class Disentangled:
         centroids = parts.by_class(specific)
         centre = centroids.mean(0)
         unit = (centroids - centre).norm(dim=1).mean().clamp(min=1e-6)
-        measured = ((values - centre) / unit for values in (parts.by_image(specific), centroids))
-        return cls(network, parts.by_image(parts.agnostic), *measured, centre, unit)
+        specific, centroids = (parts.by_image(specific) - centre) / unit, (centroids - centre) / unit
+        return cls(network, parts.by_image(parts.agnostic), specific, centroids, centre, unit)
 
     def decode(self, donors: Tensor, specific: Tensor) -> Tensor:
         """The points of the images `donors`, had they these specific parts."""

@@ -11,7 +11,7 @@ from ..evaluation.classifier import Classifier, build_classifier
 from ..evaluation.encoder import Encoder
 from ..evaluation.heads.base import blank_linear
 from ..evaluation.model import Model, Storage, load_model
-from ..evaluation.readout import Features, Readout
+from ..evaluation.readout import Readout, side_by_side
 
 TITLE = "Zero-shot chest X-ray findings"
 
@@ -34,11 +34,6 @@ class ZeroShotClassifier(Classifier):
 
     def definition(self) -> dict[str, Any]:
         return super().definition() | {"unseen": self.unseen.out_features}
-
-
-def side_by_side(features: Features) -> Tensor:
-    """(images, the widths of all backbones)."""
-    return torch.cat([member[:, 0] for member in features], 1)
 
 
 def build_zero_shot(backbones: Sequence[Mapping[str, Any]], outputs: int, unseen: int, **more: Any) -> Classifier:

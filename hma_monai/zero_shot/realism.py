@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..data.splits import patient_folds
+from ..evaluation.readout import side_by_side
 from ..metrics.bootstrap import bootstrap
 from ..metrics.predictions import Predictions
 from ..metrics.settings import MetricSettings
 from ..metrics.tables import interval_columns
-from .model import side_by_side
 from .optimising import cosines
 from .text import NO_FINDING, from_extra
 from .trial import Sample, Trial
@@ -45,7 +45,7 @@ class Cloud:
         return cls(points, (*trial.learner.classes, *trial.unseen), members.numpy() == 1, patients)
 
     def has(self, labels: Sequence[str]) -> np.ndarray:
-        return self.members[:, np.isin(self.labels, labels)].any(1)
+        return self.members @ np.isin(self.labels, labels)
 
     def select(self, rows: np.ndarray) -> "Cloud":
         return Cloud(self.points[rows], self.labels, self.members[rows], self.patients[rows])

@@ -39,11 +39,12 @@ def verdict(comparison: pd.DataFrame, label: str = UNSEEN) -> str:
     rows = rows_of(comparison, label=label, metric="auroc").set_index("method").drop(CEILING, errors="ignore")
     ours, others = rows.loc[OURS], rows.drop(OURS)
     if np.isnan(ours["value"]):
-        return "No test image has an unseen label, so nothing shows whether the zero-shot scores are of any use."
+        return "No unseen label has test images of both classes, so nothing shows whether its scores are of any use."
     ahead, behind = others["lead_low"] > 0, others["lead_high"] < 0
     kinds = {"Ahead of": ahead, "Not distinguishable from": ~ahead & ~behind, "Behind": behind}
     sentences = [f"{kind}: {', '.join(others.index[found])}." for kind, found in kinds.items() if found.any()]
-    return " ".join([f"Zero-shot AUROC is {with_interval(dict(ours))}, where guessing gives 0.5.", *sentences])
+    standing = "better than" if ours["ci_low"] > 0.5 else "worse than" if ours["ci_high"] < 0.5 else "compatible with"
+    return " ".join([f"Zero-shot AUROC is {with_interval(dict(ours))}, which is {standing} guessing.", *sentences])
 
 
 def with_interval(row: Mapping[str, Any]) -> str:
@@ -76,10 +77,7 @@ def ablation_section(ablation: pd.DataFrame) -> Section:
 def method_sections(trial: Trial, test: Sample, realism: pd.DataFrame) -> list[Section]:
     words, unseen, centroids = trial.vocabulary, trial.unseen, trial.imagined.centroids
     of_text = "The cosines between the labels' mean-centred text embeddings."
-    of_images = (
-        "The cosines between the mean-centred class centroids. L_spec drives the seen ones equally far apart; "
-        "the unseen ones were placed among them by Dict_Text."
-    )
+    of_images = "The cosines between the class centroids in the images, after Dict_Text has placed the unseen ones."
     classes = [*trial.learner.classes, *unseen]
     dictionaries = [
         label_map(words, unseen, trial.seed),

@@ -4,8 +4,8 @@ import numpy as np
 from scipy.special import expit, logit
 from torch import Tensor
 
+from ..evaluation.readout import side_by_side
 from .centroids import text_weights
-from .model import side_by_side
 from .peer import fit_peer
 from .trial import Sample, Trial
 

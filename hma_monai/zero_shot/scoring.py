@@ -30,9 +30,9 @@ def zero_shot_scoring(seen: Sequence[str], unseen: Sequence[str], settings: Metr
     return Scoring(settings, ("auroc", "auprc"), summaries)
 
 
-def result_of(manifest: Manifest, logits: np.ndarray, **key: Any) -> Predictions:
-    known = {"dataset": manifest.name, "patients": manifest.patients, "truth": manifest.targets}
-    return Predictions(labels=manifest.labels, images=manifest.images, logits=logits, **known | key)
+def result_of(manifest: Manifest, logits: np.ndarray) -> Predictions:
+    known: dict[str, Any] = {"dataset": manifest.name, "patients": manifest.patients, "truth": manifest.targets}
+    return Predictions(labels=manifest.labels, images=manifest.images, logits=logits, **known)
 
 
 def at_k(result: Predictions, k: int, settings: MetricSettings) -> dict[str, Estimate]:

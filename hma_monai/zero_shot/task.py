@@ -57,11 +57,12 @@ def load_task(settings: TaskSettings) -> Task:
     taken = {label_key(name) for name in (*unseen, NO_FINDING)}
     seen = table.with_labels([name for name in settings.labels or table.labels if label_key(name) not in taken]).labels
     dataset = with_columns(table, (*seen, *unseen))
-    positives = (dataset.targets[teaching_rows(dataset, seen), : len(seen)] == 1).any(0)
-    if positives.sum() < FEWEST_FINDINGS:
+    targets = dataset.targets[teaching_rows(dataset, seen), : len(seen)]
+    if (usable := ((targets == 1).any(0) & (targets == 0).any(0)).sum()) < FEWEST_FINDINGS:
         raise InputError(
-            f"Unseen labels are placed among the seen ones, so at least {FEWEST_FINDINGS} seen labels need a training "
-            f"image that has no unseen label. {table.root} has {positives.sum()}. Choose fewer `unseen_labels`."
+            f"Unseen labels are placed among the seen ones, so at least {FEWEST_FINDINGS} seen labels need positive "
+            f"and negative training images without an unseen label. {table.root} has {usable}. "
+            "Choose more `labels`, or fewer `unseen_labels`."
         )
     return Task(dataset, unseen, read_descriptions(settings.descriptions, (*dataset.labels, NO_FINDING)))
 

@@ -30,7 +30,8 @@ class ZeroShotTrainer:
         with experiment.running("zero-shot training", [*stored.BUNDLE_FILES, TRAINING_KEYS]):
             test, scores, verdict = experiment.split("test").manifest, {}, _UNTESTED
             if np.isfinite(test.targets).any():
-                metrics, verdict = experiment.score()
+                metrics, summary = experiment.score()
+                verdict = f"On the training run's test split: {summary}"
                 scores = {f"On the test split ({size_of(test)}), with 95% intervals:": card_cells(metrics)}
             model = Model(
                 classifier=experiment.trial.classifier(experiment.backbones.encoders).cpu(),

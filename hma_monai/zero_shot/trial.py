@@ -12,9 +12,9 @@ from ..data.manifest import Manifest
 from ..evaluation.calibration import CalibrationSettings
 from ..evaluation.encoder import Encoder
 from ..evaluation.heads.base import Examples
-from ..evaluation.readout import Readout, ReadoutSettings, fit_readout
+from ..evaluation.readout import Readout, ReadoutSettings, fit_readout, side_by_side
 from .method import Imagined, MethodSettings, ZeroShotLearner, rescale
-from .model import ZeroShotClassifier, side_by_side
+from .model import ZeroShotClassifier
 from .task import teaching_rows
 from .text import Vocabulary
 
@@ -77,8 +77,7 @@ class Trial:
         """
         imagined = self.learner.fit(vocabulary, self.unseen, self.settings.model_copy(update=changes))
         spread, mean = torch.std_mean(self.readout(self.training.features), 0, correction=0)
-        typical = self.readout.learned | ~self.readout.learned.any()
-        rescale(imagined.layer, spread[typical].mean(), mean[typical].mean())
+        rescale(imagined.layer, spread[self.readout.learned].mean(), mean[self.readout.learned].mean())
         return imagined
 
     @property
