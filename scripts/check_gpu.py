@@ -9,6 +9,8 @@ import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,33 +33,46 @@ def run_checks(scratch: Path, device: str) -> bool:
     common = {"dataset_dir": write_phantoms(scratch / "phantoms", "chest_xray", images=120, size=64), "device": device}
     common |= {"cache_dir": scratch / "cache", "epochs": 3, "batch_size": 16, "micro_batch_size": 8, "depth": 2}
     common |= {"precision": "fp32", "compile": False, "mask_probability": 0.7, "monitor_images": 32}
+    if device == "cuda":
+        common["prototypes"] = 131072  # more than one of DistributedDataParallel's buckets, where it splits the graph
 
     def train(name: str, **keys: Any) -> Path:
         run_bundle(BUNDLE, ["train", "smoke"], **common | keys, output_dir=scratch / name)
         return scratch / name
 
-    def under_torchrun(name: str) -> Path:
+    def resume(name: str) -> Path:
+        train(name, max_steps=7)
+        return train(name)
+
+    def under_torchrun(name: str, ranks: int, **keys: Any) -> Path:
         configs = [str(config_path(BUNDLE, config)) for config in ("train", "smoke", "multi_gpu_train")]
-        torchrun = ["torch.distributed.run", "--nproc_per_node=1", "--rdzv_backend=c10d", "--local_addr=127.0.0.1"]
-        options = [f"--{key}={value}" for key, value in (common | {"output_dir": scratch / name}).items()]
+        torchrun = [
+            "torch.distributed.run",
+            f"--nproc_per_node={ranks}",
+            "--rdzv_backend=c10d",
+            "--local_addr=127.0.0.1",
+        ]
+        options = [f"--{key}={value}" for key, value in (common | keys | {"output_dir": scratch / name}).items()]
         command = [*torchrun, "--rdzv_endpoint=127.0.0.1:0", "-m", "monai.bundle", "run", f"--config_file={configs}"]
         subprocess.run([sys.executable, "-m", *command, *options], check=True)
         return scratch / name
 
-    plain = losses(train("plain"))
-    train("resumed", max_steps=7)
-    checks = {
-        "bf16 against fp32": (train("bf16", precision="bf16"), 0.05),
-        "resumed against uninterrupted": (train("resumed"), 0.002),
-        "one rank under torchrun against none": (under_torchrun("torchrun"), 0.002),
+    checks: dict[str, tuple[Callable[[str], Path], float]] = {
+        "bf16 against fp32": (partial(train, precision="bf16"), 0.05),
+        "resumed against uninterrupted": (resume, 0.002),
+        "one rank under torchrun against none": (partial(under_torchrun, ranks=1), 0.002),
     }
     if device == "cuda":
-        checks["this GPU against the CPU"] = (train("cpu", device="cpu"), 0.005)
-        checks["compiled against eager"] = (train("compiled", compile=True), 0.005)
-        checks["CUDA graphs against eager"] = (train("graphs", compile=True, cuda_graphs=True), 0.005)
-    passed = []
-    for name, (folder, tolerance) in checks.items():
-        gap = float((losses(folder) - plain).abs().max())
+        ranks = min(2, torch.cuda.device_count())
+        checks |= {
+            "the CPU against this GPU": (partial(train, device="cpu"), 0.005),
+            "compiled against eager": (partial(train, compile=True), 0.005),
+            "CUDA graphs against eager": (partial(train, compile=True, cuda_graphs=True), 0.005),
+            "the defaults under torchrun": (partial(under_torchrun, ranks=ranks, compile=True, precision="auto"), 0.05),
+        }
+    plain, passed = losses(train("plain")), []
+    for name, (check, tolerance) in checks.items():
+        gap = float((losses(check(name.replace(" ", "_"))) - plain).abs().max())
         passed.append(gap <= tolerance)
         print(f"{'ok' if passed[-1] else 'FAILED':7}{name}: losses differ by {gap:.1e}, of {tolerance} allowed")
     return all(passed)

@@ -15,6 +15,8 @@ from .files import explaining_write_errors, read_json, write_json
 from .settings import RunSettings
 
 RECORD = "run.json"
+_NOTES = ["splits.csv", "skipped.csv"]
+"""Any run may write these before it has a result. They are ours to replace only in a folder that we have used."""
 
 
 @contextmanager
@@ -50,12 +52,14 @@ def _claim(settings: RunSettings, record: dict[str, Any], held: ExitStack) -> No
     except Timeout:
         raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another output_dir.") from None
     if not (folder / RECORD).exists():
-        if found := _existing(folder, record["writes"]):
+        if found := _existing(folder, record["writes"] + _NOTES):
             raise InputError(
                 f"{folder} already holds {found[0]}, which this run would overwrite. Choose another output_dir."
             )
     else:
         earlier = read_json(folder / RECORD)
+        if not isinstance(earlier, dict) or "hma_monai_version" not in earlier:
+            raise InputError(f"{folder} already holds another program's {RECORD}. Choose another output_dir.")
         changes = _changes(earlier, record, type(settings))
         if changes and _existing(folder, record["writes"] + earlier["writes"]):
             raise InputError(

@@ -29,6 +29,7 @@ _WIRING = frozenset({
     "_meta_", "bundle_root", "dataset", "evaluator", "finalize", "handlers", "imports", "inferer", "initialize",
     "network_def", "postprocessing", "preprocessing", "run", "settings", "train", "training", "validate",
 })  # fmt: skip
+_SHORT_FORMS = {"lr": "learning_rate", "wd": "weight_decay", "bs": "batch_size"}
 
 
 def _as_list(value: Any) -> Any:
@@ -38,8 +39,9 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_text(value: Any) -> Any:
-    # The command line turns a folder called 2027 into a number.
-    return str(value) if type(value) is int or isinstance(value, Path) else value
+    if type(value) in (int, float):  # and its spelling is lost: 2027_01_02 arrives as 20270102
+        raise ValueError("the command line took this name for a number, so put ./ before it")
+    return str(value) if isinstance(value, Path) else value
 
 
 def _default_cache_dir() -> Path:
@@ -96,7 +98,9 @@ class Settings(BaseModel):
             return reason
         key = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
-            return f"Unknown key '{key}'.{did_you_mean(key, cls.model_fields)}"
+            return f"Unknown key '{key}'.{did_you_mean(_SHORT_FORMS.get(key, key), cls.model_fields)}"
+        if problem["type"] == "tuple_type" or (problem["type"] == "missing" and len(problem["loc"]) > 1):
+            return f"'{key}' takes a list, like its default, {json.dumps(cls.model_fields[key].default, default=str)}."
         if problem["type"] == "missing":
             return f"'{key}' is required: add --{key} to the command."
         return f"'{key}' cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
@@ -116,10 +120,17 @@ class RunSettings(Settings):
     """The pixel and feature cache; by default `hma-monai` in the user's cache folder."""
     seed: int = Field(0, ge=0)
     """Decides every random choice."""
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = "auto"
     """`cpu`, `cuda` or `cuda:N`; `auto` takes this rank's GPU if there is one."""
     distributed: bool = False
     """Set by the `multi_gpu` overlays: refuse to run as a lone process, which would use one GPU unnoticed."""
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+            raise ValueError("it must be auto, cpu, cuda or cuda:N")
+        return device
 
     @field_validator("distributed")
     @classmethod

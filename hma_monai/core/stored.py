@@ -19,6 +19,7 @@ METADATA = "configs/metadata.json"
 INFERENCE = "configs/inference.json"
 WEIGHTS = "models/model.pt"
 CARD = "docs/README.md"
+CHECKPOINT = "checkpoint.pt"
 _COPIED = ("LICENSE", "configs/logging.conf")
 BUNDLE_FILES = (METADATA, INFERENCE, WEIGHTS, CARD, *_COPIED)
 """Every file of a stored bundle. None may hold a path, a file name or anything about a single patient."""
@@ -109,6 +110,11 @@ def read_description(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
     description = read_json(folder / METADATA).get("hma_monai") if (folder / METADATA).is_file() else None
+    if description is None and (folder / CHECKPOINT).is_file():
+        raise InputError(
+            f"The pretraining in {folder} has not finished. Repeat its command, or give {folder / CHECKPOINT} to use "
+            "the weights that it has reached."
+        )
     if description is None:
         raise InputError(f"{folder} holds no trained model. Give the output_dir of a finished training run.")
     check_format(folder, description["format_version"], FORMAT_VERSION)

@@ -1,10 +1,10 @@
 """Saving a run so that the same command continues it, and stopping cleanly on SIGTERM and Ctrl-C."""
 
+import os
 import signal
 import threading
 import time
 from types import FrameType
-from typing import Any
 
 import torch
 from ignite.engine import Events
@@ -16,7 +16,7 @@ from ..core.files import save_tensors
 from ..networks.weights import load_strictly
 from ..transforms.preprocessing import Preprocessing
 from .progress import Progress
-from .trainer import CHECKPOINT, DinoEvents, DinoTrainer
+from .trainer import DinoEvents, DinoTrainer
 
 FORMAT_VERSION = 1
 _WORK_PER_SAVE = 20  # a finished epoch is saved if the work since the last save took this many times as long as that
@@ -25,24 +25,27 @@ _WORK_PER_SAVE = 20  # a finished epoch is saved if the work since the last save
 class CheckpointHandler:
     def attach(self, trainer: DinoTrainer) -> None:
         self.trainer = trainer
-        self.path = trainer.settings.output_dir / CHECKPOINT
+        self.path = trainer.settings.output_dir / stored.CHECKPOINT
         self.saved_step: int | None = None
         self.saved_at, self.save_seconds = time.monotonic(), 0.0
         self.signal_received = 0
-        self.earlier_handlers: dict[signal.Signals, Any] = {}
         trainer.add_event_handler(DinoEvents.PREPARED, self._restore)
         trainer.add_event_handler(Events.STARTED, self._listen)
         trainer.add_event_handler(DinoEvents.MICRO_BATCH_COMPLETED, self._within_step)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
         trainer.add_event_handler(DinoEvents.EPOCH_RECORDED, self._after_epoch)
-        trainer.add_event_handler(Events.COMPLETED, self._finish)
-        trainer.add_event_handler(Events.EXCEPTION_RAISED, self._fail)
+        trainer.add_event_handler(Events.COMPLETED, self._save)
 
     def _restore(self) -> None:
         if not on_main_rank(self._has_checkpoint):
             return
         trainer, content = self.trainer, stored.load_tensors(self.path)
         stored.check_format(self.path, content["format_version"], FORMAT_VERSION)
+        if content["images"] != trainer.dataset.readable_fingerprint:
+            raise InputError(
+                f"The images that can be read are no longer those on which {self.path} was trained. "
+                f"Restore the files; {self.path.with_name('splits.csv')} lists those that were used."
+            )
         load_strictly(trainer.dino.student, content["student"], self.path)
         load_strictly(trainer.dino.teacher, content["teacher"], self.path)
         trainer.dino.centre.copy_(content["centre"])
@@ -54,8 +57,8 @@ class CheckpointHandler:
     def _has_checkpoint(self) -> bool:
         if not self.path.exists() and (self.path.parent / stored.WEIGHTS).exists():
             raise InputError(
-                f"{self.path.parent} holds a backbone but no {CHECKPOINT} to continue from, and starting again would "
-                "overwrite it. Choose another output_dir."
+                f"{self.path.parent} holds a backbone but no {self.path.name} to continue from, and starting again "
+                "would overwrite it. Choose another output_dir."
             )
         return self.path.exists()
 
@@ -68,6 +71,7 @@ class CheckpointHandler:
             "format_version": FORMAT_VERSION,
             "architecture": trainer.dino.teacher_backbone.architecture.model_dump(),
             "preprocessing": trainer.settings.part(Preprocessing).model_dump(),
+            "images": trainer.dataset.readable_fingerprint,
             "student": trainer.dino.student.state_dict(),
             "teacher": trainer.dino.teacher.state_dict(),
             "centre": trainer.dino.centre,
@@ -103,19 +107,11 @@ class CheckpointHandler:
     def _listen(self) -> None:
         if threading.current_thread() is threading.main_thread():  # no other thread may handle signals
             for number in (signal.SIGINT, signal.SIGTERM):
-                self.earlier_handlers[number] = signal.signal(number, self._note_signal)
+                self.trainer.on_exit.callback(signal.signal, number, signal.signal(number, self._note_signal))
 
     def _note_signal(self, number: int, frame: FrameType | None) -> None:
         self.signal_received = number
-
-    def _stop_listening(self) -> None:
-        while self.earlier_handlers:
-            signal.signal(*self.earlier_handlers.popitem())
-
-    def _finish(self) -> None:
-        self._save()
-        self._stop_listening()
-
-    def _fail(self, _: DinoTrainer, error: BaseException) -> None:
-        self._stop_listening()
-        raise error
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)
+            # print is not safe here: the signal may have interrupted another write.
+            os.write(2, b"\nSaving as soon as possible. Press Ctrl-C again to quit without saving.\n")

@@ -42,6 +42,11 @@ class PretrainingData:
         sizes = [path.stat().st_size if path.is_file() else None for path in map(Path, self.listed.paths())]
         return fingerprint(self.listed.with_labels(()).fingerprint(), sizes)
 
+    @cached_property
+    def readable_fingerprint(self) -> str:
+        """Of the images that remain under `skip_unreadable`. The schedule and the shuffle depend on these."""
+        return self.manifest.with_labels(()).fingerprint()
+
     def save_splits(self, path: Path) -> None:
         self.all_splits.without(self.manifest.skipped, allowed=True).save_splits(path)
 

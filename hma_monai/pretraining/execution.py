@@ -40,6 +40,7 @@ def plan_execution(settings: ExecutionSettings, device: torch.device, images: in
     """Settle the defaults for a rank that has `images` in each step, each needing so much memory in fp32."""
     on_gpu = device.type == "cuda"
     has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    torch.cuda.empty_cache()  # or what an earlier run in this process has freed would count as taken
     budget = _USABLE_GPU_SHARE * torch.cuda.mem_get_info(device)[0] if on_gpu else _CPU_ACTIVATION_BYTES
     most = max(1, min(images, int(budget / bytes_per_image)))
     # Equal micro-batches have one shape, and so compile once.

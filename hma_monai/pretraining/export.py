@@ -5,20 +5,30 @@ from pathlib import Path
 from ignite.engine import Events
 
 from ..core.distributed import on_main_rank, say
-from ..core.stored import StoredBundle, image_input, render_card, vector_output, write_bundle
+from ..core.stored import CARD, METADATA, WEIGHTS, StoredBundle, image_input, render_card, vector_output, write_bundle
 from ..networks.weights import weights_hash
 from ..transforms.preprocessing import Preprocessing
-from .trainer import DinoTrainer
+from .trainer import DinoEvents, DinoTrainer
 
 BUNDLE = "hma_dino_pretraining"
 
 
 class BundleHandler:
     def attach(self, trainer: DinoTrainer) -> None:
+        trainer.add_event_handler(DinoEvents.TRAINING_STARTED, lambda: on_main_rank(lambda: withdraw_backbone(trainer)))
         trainer.add_event_handler(Events.COMPLETED, lambda: on_main_rank(lambda: write_backbone(trainer)))
 
 
+def withdraw_backbone(trainer: DinoTrainer) -> None:
+    """A run that goes on must not offer the weights of an earlier stop as its result. The checkpoint has them."""
+    for name in (METADATA, WEIGHTS, CARD):
+        (trainer.settings.output_dir / name).unlink(missing_ok=True)
+
+
 def write_backbone(trainer: DinoTrainer) -> None:
+    if all((trainer.settings.output_dir / name).exists() for name in (METADATA, WEIGHTS)):
+        say(f"There is nothing left to train. The backbone is in {trainer.settings.output_dir}")
+        return
     trainer.progress.require_finite()
     settings, backbone = trainer.settings, trainer.dino.teacher_backbone
     architecture, preprocessing = backbone.architecture.model_dump(), settings.part(Preprocessing).model_dump()

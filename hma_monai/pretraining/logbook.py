@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ignite.engine import Events
@@ -9,7 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from ..core.distributed import on_main_rank, rank, say
-from ..core.files import write_text
+from ..core.files import explaining_write_errors, write_text
 from .step import STATISTICS
 from .trainer import LOG, DinoEvents, DinoTrainer
 
@@ -23,7 +24,6 @@ class ConsoleHandler:
         trainer.add_event_handler(DinoEvents.TRAINING_STARTED, self._open)
         trainer.add_event_handler(DinoEvents.MICRO_BATCH_COMPLETED, self._advance)
         trainer.add_event_handler(DinoEvents.EPOCH_RECORDED, self._after_epoch)
-        trainer.add_event_handler(Events.TERMINATE, lambda: self.bar.close())
 
     def _open(self) -> None:
         trainer, size = self.trainer, self.trainer.schedule.batch_size
@@ -39,6 +39,7 @@ class ConsoleHandler:
             mininterval=1,
             disable=rank() > 0,
         )
+        trainer.on_exit.callback(self.bar.close)
 
     def _advance(self) -> None:
         trainer, size = self.trainer, self.trainer.schedule.batch_size
@@ -76,12 +77,13 @@ class TensorBoardHandler:
             trainer.add_event_handler(DinoEvents.TRAINING_STARTED, self._open)
             trainer.add_event_handler(Events.ITERATION_COMPLETED(every=_STEPS_BETWEEN_POINTS), self._after_step)
             trainer.add_event_handler(DinoEvents.EPOCH_RECORDED, self._after_epoch)
-            trainer.add_event_handler(Events.TERMINATE, lambda: self.writer.close())
 
     def _open(self) -> None:
         progress, folder = self.trainer.progress, self.trainer.settings.output_dir / "tensorboard"
         # purge_step hides what a killed run logged after its last checkpoint.
-        self.writer = SummaryWriter(str(folder), purge_step=progress.step + 1 if progress.step else 0)
+        with explaining_write_errors(folder):
+            self.writer = SummaryWriter(str(folder), purge_step=progress.step + 1 if progress.step else 0)
+        self.trainer.on_exit.callback(self._close)
         if progress.step == 0:
             self._add("epoch", progress.at_start)
 
@@ -94,6 +96,11 @@ class TensorBoardHandler:
         self._add("epoch", record | {"alarms": len(record.get("alarms", []))})
 
     def _add(self, group: str, values: Mapping[str, float]) -> None:
-        for key, value in values.items():
-            self.writer.add_scalar(f"{group}/{key}", value, self.trainer.progress.step)
-        self.writer.flush()
+        with suppress(OSError):  # a full disk is the next checkpoint's to report, which stops all ranks together
+            for key, value in values.items():
+                self.writer.add_scalar(f"{group}/{key}", value, self.trainer.progress.step)
+            self.writer.flush()
+
+    def _close(self) -> None:
+        with suppress(OSError):
+            self.writer.close()

@@ -20,12 +20,13 @@ from .loss import entropy
 from .trainer import DinoTrainer
 
 ALARMS = {
-    "uniform_collapse": "the teacher spreads every image evenly over the prototypes. Try a lower "
-    "teacher_temperature, fewer prototypes or the small_data recipe",
+    "uniform_collapse": "the teacher spreads every image alike over many prototypes. Try a lower "
+    "learning_rate or teacher_temperature, or the small_data recipe",
     "single_prototype_collapse": "the teacher gives every image the same prototype. Try a lower learning_rate or "
     "centre_momentum, or a higher teacher_temperature",
 }
 _FOLDS = 5
+_LEAST_INFORMATION = 0.02  # nats; healthy short runs on chest X-rays have 0.1 or more
 _GRACE_STEPS = 100  # a new network gives all images nearly the same output, however short its warm-up
 
 
@@ -65,11 +66,9 @@ class MonitorHandler:
 
 def collapse_alarms(record: Mapping[str, Any], prototypes: int) -> list[str]:
     """DINO's two kinds of collapse. In both the teacher's output no longer depends on the image."""
-    if record["batch_entropy"] < math.log(1.5):
-        return ["single_prototype_collapse"]
-    if record["teacher_entropy"] > math.log(prototypes) - 0.02:
-        return ["uniform_collapse"]
-    return []
+    if record["batch_entropy"] - record["teacher_entropy"] > _LEAST_INFORMATION:
+        return []
+    return ["uniform_collapse" if record["teacher_entropy"] > math.log(prototypes) / 2 else "single_prototype_collapse"]
 
 
 def effective_rank(features: Tensor) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.distributed import gather
 from ..core.errors import InputError
 from .step import STATISTICS
 
@@ -32,6 +33,9 @@ class Progress:
         earlier, self._mark = self._mark, time.perf_counter()
         return self._mark - earlier
 
+    def add_work(self) -> None:
+        self.seconds += self.lap()
+
     def add_wait(self) -> None:
         waited = self.lap()
         self.seconds += waited
@@ -40,19 +44,19 @@ class Progress:
     def add_step(self, statistics: Tensor) -> None:
         self.step += 1
         self.sums = self.sums.to(statistics.device) + statistics
-        self.seconds += self.lap()
+        self.add_work()
 
     def require_finite(self) -> None:
         """The statistics cover all ranks, so all ranks stop together."""
         if not self.sums.isfinite().all():
             raise InputError(
-                f"The loss or its gradient became NaN or infinite by step {self.step}. Training has stopped, and "
-                "the last good checkpoint is kept. Try a lower learning_rate, or --precision fp32."
+                f"The loss or its gradient became NaN or infinite by step {self.step}. Nothing after that "
+                "was saved. Continue with --precision fp32, or start in a new output_dir with a lower learning_rate."
             )
 
     def finish_epoch(self, steps: int, images: int) -> dict[str, Any]:
         self.require_finite()
-        self.seconds += self.lap()  # a GPU has only now finished the steps
+        self.add_work()  # a GPU has only now finished the steps
         means = dict(zip(STATISTICS, (self.sums / steps).tolist(), strict=True))
         record = {
             "epoch": len(self.epochs) + 1,
@@ -60,7 +64,7 @@ class Progress:
             **means,
             "kl": means["loss"] - means["teacher_entropy"],
             "images_per_second": images / self.seconds,
-            "data_wait_share": self.waiting_seconds / self.seconds,
+            "data_wait_share": max(gather(self.waiting_seconds / self.seconds)),  # the slowest rank holds up all
         }
         self.epochs.append(record)
         self.sums, self.seconds, self.waiting_seconds = torch.zeros_like(self.sums), 0.0, 0.0

@@ -14,6 +14,14 @@ from .execution import ExecutionSettings
 from .masks import MaskRecipe
 from .schedules import Recipe
 
+_VARIANT_OPTIONS = {
+    "dropout_rate": ["mc_dropout"],
+    "gumbel_temperature": ["gumbel", "gumbel_centroids"],
+    "centroid_temperature": ["gumbel_centroids"],
+    "centroids": ["gumbel_centroids"],
+    "sinkhorn_steps": ["sinkhorn"],
+}
+
 
 class PretrainingSettings(
     ExecutionSettings,
@@ -30,7 +38,7 @@ class PretrainingSettings(
     # the initial weights, in place of their paths.
     incidental: ClassVar[frozenset[str]] = RunSettings.incidental | {
         *ExecutionSettings.model_fields,
-        *("dataset_dir", "init_weights", "max_steps", "checkpoint_minutes"),
+        *("dataset_dir", "init_weights", "max_steps", "checkpoint_minutes", "monitor_images"),
     }
 
     init_weights: Source | None = None
@@ -54,6 +62,16 @@ class PretrainingSettings(
             )
         if self.image_size < 8:
             raise ValueError("'image_size' must be at least 8.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_variant(self) -> Self:
+        """Or a forgotten ``--attention`` would train the default variant for days."""
+        for key, variants in _VARIANT_OPTIONS.items():
+            if self.attention not in variants and getattr(self, key) != Architecture.model_fields[key].default:
+                raise ValueError(
+                    f"'{key}' does nothing with {self.attention} attention. Add --attention {variants[0]}."
+                )
         return self
 
     @property

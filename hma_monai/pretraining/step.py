@@ -26,10 +26,11 @@ class DinoStep:
         self.multi_crop = MultiCropd(recipe=settings)
         self.optimiser = DinoOptimiser(dino.student, schedule)
         if execution.compile:
+            torch.compiler.reset()  # torch keeps only eight graphs of a function, and a study trains more networks
             dino.compile(fullgraph=True, dynamic=False, mode="reduce-overhead" if execution.cuda_graphs else None)
         self.network: nn.Module = dino
         if torch.distributed.is_initialized():
-            self.network = DistributedDataParallel(dino, broadcast_buffers=False, gradient_as_bucket_view=True)
+            self.network = DistributedDataParallel(dino, gradient_as_bucket_view=True)
 
     def __call__(self, step: int, batch: Batch, after_micro_batch: Callable[[], None] = lambda: None) -> Tensor:
         """Learn from this rank's `batch`, and return the `STATISTICS` of all ranks', without waiting for the device."""

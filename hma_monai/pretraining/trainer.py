@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from monai.engines import Trainer
 from torch import Tensor
 
 from ..core import stored
-from ..core.distributed import my_share, on_main_rank, say, select_device, world_size
+from ..core.distributed import gather, my_share, on_main_rank, say, select_device, world_size
 from ..core.errors import InputError
 from ..core.prefetch import prefetched
 from ..core.runs import claiming_output
@@ -26,7 +28,6 @@ from .schedules import Schedule
 from .settings import PretrainingSettings
 from .step import DinoStep
 
-CHECKPOINT = "checkpoint.pt"
 LOG = "log.jsonl"
 _STEPS_BETWEEN_NAN_CHECKS = 20  # a check makes the host wait for the GPU
 
@@ -54,9 +55,12 @@ class DinoTrainer(Trainer):
             raise InputError("Set the length of the run with --epochs: every schedule follows from it.")
         self.settings, self.dataset, self.inferer = settings, dataset, inferer
         self.progress = Progress()
+        self.on_exit = ExitStack()
+        """Handlers leave their clean-up here. It runs however the run ends."""
         super().__init__(select_device(settings.device), max_epochs, (), event_names=[DinoEvents], decollate=False)
         self.logger.setLevel(logging.CRITICAL)  # Ignite would log each error before it raises it
-        self.add_event_handler(Events.GET_BATCH_STARTED, lambda: self.progress.lap())
+        self.add_event_handler(Events.EPOCH_STARTED, lambda: self.progress.lap())  # monitoring is not timed
+        self.add_event_handler(Events.GET_BATCH_STARTED, lambda: self.progress.add_work())
         self.add_event_handler(Events.GET_BATCH_COMPLETED, lambda: self.progress.add_wait())
         self.add_event_handler(Events.EPOCH_COMPLETED, self._record_epoch)
         self._register_handlers(train_handlers)
@@ -78,10 +82,13 @@ class DinoTrainer(Trainer):
         """Train, or continue the run that `output_dir` holds."""
         backbone = self._initial_backbone()
         inputs = {"training images": self.dataset.fingerprint(), "initial weights": self.initial_sha256}
-        with claiming_output(self.settings, "pretraining", inputs, [CHECKPOINT, LOG, *stored.BUNDLE_FILES]):
+        with (
+            claiming_output(self.settings, "pretraining", inputs, [stored.CHECKPOINT, LOG, *stored.BUNDLE_FILES]),
+            self.on_exit,
+        ):
             self._prepare(backbone)
-            on_main_rank(lambda: self.dataset.save_splits(self.settings.output_dir / "splits.csv"))
             self.fire_event(DinoEvents.PREPARED)
+            on_main_rank(lambda: self.dataset.save_splits(self.settings.output_dir / "splits.csv"))
             if self.progress.step < self.last_step:
                 self._announce()
                 self.state.epoch_length = self.schedule.steps_per_epoch
@@ -102,6 +109,8 @@ class DinoTrainer(Trainer):
         settings, device = self.settings, self.state.device
         self.schedule = Schedule(settings, len(self.dataset))
         size = self.schedule.batch_size
+        if len(set(gather(self.dataset.readable_fingerprint))) > 1:
+            raise InputError("The ranks could not all read the same images. Check each node's copy of the data.")
         if size < world_size():
             raise InputError(f"A batch of {size} images cannot be shared by {world_size()} ranks. Use fewer ranks.")
         self.execution = plan_execution(settings, device, len(range(size)[my_share(size)]), settings.bytes_per_image)
@@ -115,8 +124,9 @@ class DinoTrainer(Trainer):
     def _announce(self) -> None:
         schedule, execution = self.schedule, self.execution
         say(
-            f"Pretraining on {schedule.images:,} images with {self.settings.attention} attention: "
-            f"{self.settings.epochs} epochs of {schedule.steps_per_epoch:,} steps, {schedule.steps:,} steps in all.\n"
+            f"Pretraining on {schedule.images:,} images, with modality {self.settings.modality} and "
+            f"{self.settings.attention} attention.\n"
+            f"Epochs: {self.settings.epochs}; steps: {schedule.steps_per_epoch:,} each, {schedule.steps:,} in all.\n"
             f"Batch {schedule.batch_size} over {world_size()} × {execution.device.type} in micro-batches of "
             f"{execution.micro_batch_size}, {'bf16' if execution.bf16 else 'fp32'}; "
             f"peak learning rate {schedule.peak_learning_rate:.3g}."
@@ -133,7 +143,14 @@ class DinoTrainer(Trainer):
         return prefetched(load, range(self.progress.step, self.last_step))
 
     def _iteration(self, engine: Any, batchdata: Batch) -> Tensor:  # type: ignore[override]
-        statistics = self.step(self.progress.step, batchdata, lambda: self.fire_event(DinoEvents.MICRO_BATCH_COMPLETED))
+        try:
+            after_micro_batch = partial(self.fire_event, DinoEvents.MICRO_BATCH_COMPLETED)
+            statistics = self.step(self.progress.step, batchdata, after_micro_batch)
+        except torch.OutOfMemoryError as error:
+            raise InputError(
+                f"The GPU has too little memory for micro-batches of {self.execution.micro_batch_size}. "
+                "Run the same command with a smaller --micro_batch_size."
+            ) from error
         self.progress.add_step(statistics)
         if self.progress.step % _STEPS_BETWEEN_NAN_CHECKS == 0:
             self.progress.require_finite()

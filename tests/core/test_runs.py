@@ -39,9 +39,10 @@ def test_a_run_that_left_no_result_can_be_corrected(tmp_path):
     assert "seed" in (tmp_path / "result").read_text()
 
 
-def test_a_strangers_file_is_not_overwritten(tmp_path):
-    (tmp_path / "result").write_text("mine")
-    with pytest.raises(InputError, match="already holds result"):
+@pytest.mark.parametrize("name", ["result", "splits.csv", "run.json"])
+def test_a_strangers_file_is_not_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match=f"already holds .*{name}"):
         run(tmp_path)
 
 

@@ -22,7 +22,7 @@ def test_values_are_read_as_the_command_line_gives_them():
     assert parse(flag="false").flag is False
     assert parse(labels="Edema").labels == ("Edema",)
     assert parse(labels="Pleural Effusion, Edema").labels == ("Pleural Effusion", "Edema")
-    assert parse(output_dir=2027).output_dir == Path("2027").resolve()
+    assert parse(output_dir="./2027").output_dir == Path("2027").resolve()
     assert parse(count=None).count == 1
 
 
@@ -35,6 +35,8 @@ def test_values_are_read_as_the_command_line_gives_them():
         ({"count": True}, "'count' cannot be True: it needs a value"),
         ({"flag": "perhaps"}, "'flag' cannot be 'perhaps'"),
         ({"dataset_dir": None}, "add --dataset_dir"),
+        ({"output_dir": 2027_01_02}, "put ./ before it"),
+        ({"device": "gpu"}, "must be auto, cpu, cuda"),
         ({"distributed": True}, "torchrun"),
     ],
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from hma_monai import InputError, load_backbone
 from hma_monai.core.bundles import config_path
 
 FAULT_STEP = 8  # in the second epoch
@@ -53,9 +54,12 @@ def test_a_signal_saves_first(pretrain, run, reference, monkeypatch, fault, stat
     handlers = json.loads(config_path("hma_dino_pretraining", "train").read_text())["train"]["handlers"]
     handlers.append({"_target_": "faults.Fault", "kind": fault, "step": FAULT_STEP})
     before = signal.getsignal(signal.SIGINT)
+    pretrain(run.folder, max_steps=1)
     with pytest.raises(SystemExit, match=str(status)):
         pretrain(run.folder, **{"train#handlers": handlers})
     assert signal.getsignal(signal.SIGINT) == before
+    with pytest.raises(InputError, match="has not finished"):  # the first step's weights are no longer on offer
+        load_backbone(run.folder)
     assert run.checkpoint["progress"]["step"] == FAULT_STEP - 1
     pretrain(run.folder).assert_equals(reference)
 

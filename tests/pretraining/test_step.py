@@ -117,7 +117,6 @@ def test_bf16_keeps_the_loss_in_fp32_and_near_it(make_step):
 
 @pytest.mark.parametrize("attention", ["hma", "gumbel_centroids", "mc_dropout", "sinkhorn"])
 def test_the_step_compiles_to_one_graph_that_masks_and_schedules_do_not_change(make_step, monkeypatch, attention):
-    torch._dynamo.reset()
     counter, real_compile = CompileCounterWithBackend("aot_eager" if attention == "hma" else "eager"), torch.compile
     monkeypatch.setattr(
         torch, "compile", lambda model, **options: real_compile(model, **options | {"backend": counter})

@@ -146,7 +146,9 @@ def test_a_plain_folder_of_fundus_photographs_needs_no_labels(pretrain, fundus_p
         ({"dataset_dir": "no/such/folder"}, "no/such/folder"),
         ({"init_weights": "no/such/file.pt"}, "no/such/file.pt"),
         ({"attention": "hmaa"}, "'attention' cannot be 'hmaa'"),
-        ({"lrr": 5}, "Unknown key 'lrr'"),
+        ({"lr": 5}, "Unknown key 'lr'. Did you mean 'learning_rate'"),
+        ({"weight_decay": 0.05}, r"like its default, \[0.04, 0.4\]"),
+        ({"dropout_rate": 0.2}, "Add --attention mc_dropout"),
         ({"train#trainer#max_epochs": 9}, "--epochs"),
     ],
 )
@@ -165,17 +167,26 @@ def test_a_broken_training_image_is_found_before_the_first_step(pretrain, chest_
     pretrain(run.folder, dataset_dir=folder, skip_unreadable=True, max_steps=1)
     assert pd.read_csv(run.folder / "splits.csv").query("split == 'skipped'").image.tolist() == ["broken.png"]
 
+    used = min(folder.iterdir())
+    used.write_bytes(bytes(used.stat().st_size))
+    with pytest.raises(InputError, match="no longer those"):
+        pretrain(run.folder, dataset_dir=folder, skip_unreadable=True)
+
 
 @pytest.mark.parametrize(
     ("keys", "alarms"),
     [
         ({}, []),
         ({"teacher_temperature": 1.0}, ["uniform_collapse"]),  # no sharpening
-        ({"centre_momentum": 1.0, "teacher_temperature": 0.01}, ["single_prototype_collapse"]),  # no centring
+        (
+            {"centre_momentum": 1.0, "teacher_temperature": 0.01, "teacher_momentum": 0.9},
+            ["single_prototype_collapse"],
+        ),  # no centring
     ],
 )
 def test_each_kind_of_collapse_raises_its_alarm_and_a_healthy_run_none(pretrain, capsys, keys, alarms):
-    log = pretrain(**keys, batch_size=8, epochs=8, monitor_images=0, depth=1).log
+    steady = dict(batch_size=8, epochs=8, monitor_images=0, depth=1, learning_rate=0.002, teacher_momentum=0.996)
+    log = pretrain(**steady | keys).log
     assert log[0]["alarms"] == []
     assert sorted({name for line in log for name in line["alarms"]}) == alarms
     assert ("ALARM" in capsys.readouterr().out) == bool(alarms)
