@@ -65,19 +65,21 @@ class Dictionaries:
             + self.settings.synthesis_weight * _gap(generated, mixed)
         )
 
-    def all_centroids(self) -> Tensor:
-        """(classes, width). An unseen one starts as the seen ones weighted by text similarity, and all are refined.
+    def all_centroids(self, findings: int) -> Tensor:
+        """(classes, width). An unseen one starts as the seen findings weighted by text similarity; all are refined.
 
-        They stay mixtures of the measured centroids, since the decoder has learned nothing about other directions.
+        The `findings` are the first classes. No Finding is left out of the start, however like a finding's its text is.
+        Centroids stay mixtures of the measured centroids, since the decoder knows no other directions.
         """
         seen = len(self.seen)
-        mixture = torch.cat([torch.eye(seen), text_weights(self.text[seen:, :seen])]).requires_grad_()
-        lengths = F.pad(self.seen.norm(dim=1), (0, len(mixture) - seen), value=1)[:, None]
+        guesses = F.pad(text_weights(self.text[seen:, :findings]), (0, seen - findings))
+        mixture = torch.cat([torch.eye(seen), guesses]).requires_grad_()
+        start = mixture.detach() @ self.seen
 
         def centroids() -> Tensor:
-            return F.normalize(mixture @ self.seen) * lengths
+            # Only directions change, so a text that singles out no finding stays near the average one.
+            return F.normalize(mixture @ self.seen) * start.norm(dim=1, keepdim=True)
 
-        start = centroids().detach()
         minimise(lambda: self.loss(now := centroids(), now, start), [mixture], _STEPS, _RATE)
         return centroids().detach()
 

@@ -18,7 +18,7 @@ from ..metrics.tables import MEAN
 from ..networks.weights import weights_hash
 from .experiment import Experiment, ExperimentSettings
 from .model import TITLE, ZeroShotClassifier, load_zero_shot
-from .report import as_text, verdict
+from .report import as_text, standing
 from .results import RESULT_FILES, ROTATION, Outcome, write_results, write_table
 from .rivals import rivals, with_mean_controls
 from .rotation import rotate
@@ -85,7 +85,7 @@ def _rotate(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]:
             settings.seed,
         )
         table = write_table(settings.output_dir / ROTATION, table)
-    return table, [as_text(table, [MEAN]), *experiment.skipped, verdict(table, MEAN)]
+    return table, [as_text(table, [MEAN]), *experiment.skipped, standing(table, MEAN)]
 
 
 def _score_model(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]:

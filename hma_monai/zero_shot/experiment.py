@@ -95,7 +95,8 @@ class Experiment:
     def facts(self) -> dict[str, str]:
         settings, trial = self.settings, self.trial
         keys = FitSettings(calibrate=settings.calibrate, sensitivity=settings.sensitivity, coverage=settings.coverage)
-        nearest = np.array(trial.seen)[trial.similarities.argmax(1).numpy()]
+        taught = np.isin(trial.seen, trial.learner.findings)
+        nearest = np.array(trial.seen)[np.where(taught, trial.similarities, -np.inf).argmax(1)]
         return {
             "Seen labels": ", ".join(trial.seen),
             "Unseen labels": ", ".join(map("{} (its text is nearest to {})".format, trial.unseen, nearest)),
@@ -113,6 +114,9 @@ class Experiment:
         ]
         if self.settings.no_finding == "drop":
             notes.append("Images without a finding were left out, as in the benchmark: this fit saw no healthy chest.")
-        if self.settings.descriptions and (bare := [n for n in task.dataset.labels if n not in task.descriptions]):
-            notes.append(f"`descriptions` has no text for {', '.join(bare)}, so the name was used.")
+        if self.settings.descriptions and (bare := [name for name in task.texts if name not in task.descriptions]):
+            notes.append(
+                f"`descriptions` has no text for {', '.join(bare)}, so the name was used. An encoder may group texts "
+                "by their style, so describe all labels or none."
+            )
         return notes

@@ -85,7 +85,7 @@ class ZeroShotLearner:
     def fit(self, vocabulary: Vocabulary, unseen: Sequence[str], settings: MethodSettings) -> Imagined:
         parts = self.disentangled(settings.part(DisentanglingSettings))
         dictionaries = Dictionaries(parts.centroids, vocabulary.select([*self.classes, *unseen]).dictionary, settings)
-        centroids = dictionaries.all_centroids()
+        centroids = dictionaries.all_centroids(len(self.findings))
         with seeded(self.seed):
             sets, donors = label_sets(self.members, len(self.findings), len(unseen))
             if settings.synthesis == "mixup":
@@ -101,10 +101,15 @@ class ZeroShotLearner:
             return Disentangled.of(disentangle(self.points, self.members, settings), self.points, self.members)
 
     def _classify(self, points: Tensor, targets: Tensor, penalty: float) -> nn.Linear:
-        """The unseen outputs. Real images are masked for them: that one lacks such a label is never assumed."""
+        """The unseen outputs. Each tells the synthetic images that have its label from those with seen labels only.
+
+        Real images are masked: that one lacks such a label is never assumed. So are those made for the other unseen
+        labels, which would be most of the negatives: an output would unlearn whatever it shares with them.
+        """
+        counted = (targets == 1) | ~targets.any(1, keepdim=True)
         solver, layer = LogisticSolver(points), blank_linear(points.shape[1], targets.shape[1])
         start = torch.zeros(layer.out_features, layer.in_features + 1)
-        weights, _ = solver.solve(start, targets.T.contiguous(), torch.full((len(start),), penalty * len(points)))
+        weights, _ = solver.solve(start, targets.where(counted, torch.nan).T.contiguous(), penalty * counted.sum(0))
         solver.write(weights, layer)
         spread, mean = torch.std_mean(layer(self.points), 0, correction=0)
         rescale(layer, 1 / spread.clamp(min=1e-12), -mean / spread.clamp(min=1e-12))

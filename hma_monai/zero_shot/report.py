@@ -34,17 +34,30 @@ _TERMS = {
 }
 
 
-def verdict(comparison: pd.DataFrame, label: str = UNSEEN) -> str:
+def verdict(comparison: pd.DataFrame, unseen: Sequence[str]) -> str:
+    """What the test images say of the `unseen` labels, and of which they say nothing."""
+    aurocs = rows_of(comparison, method=OURS, metric="auroc").set_index("label")["value"]
+    untested = [label for label in unseen if np.isnan(aurocs[label])]
+    sentences = [standing(comparison, UNSEEN)] if len(untested) < len(unseen) else []
+    return " ".join([*sentences, no_evidence(untested)] if untested else sentences)
+
+
+def no_evidence(labels: Sequence[str]) -> str:
+    return (
+        f"Nothing shows whether the scores for {', '.join(labels)} are of any use: that takes positive and negative "
+        "test images. The zero-shot bundle's `evaluate` with `--rotate true` tries the method on the seen labels."
+    )
+
+
+def standing(comparison: pd.DataFrame, label: str) -> str:
     """Whom the method beats in the mean AUROC `label`, by paired 95% intervals."""
     rows = rows_of(comparison, label=label, metric="auroc").set_index("method").drop(CEILING, errors="ignore")
     ours, others = rows.loc[OURS], rows.drop(OURS)
-    if np.isnan(ours["value"]):
-        return "No unseen label has test images of both classes, so nothing shows whether its scores are of any use."
     ahead, behind = others["lead_low"] > 0, others["lead_high"] < 0
     kinds = {"Ahead of": ahead, "Not distinguishable from": ~ahead & ~behind, "Behind": behind}
     sentences = [f"{kind}: {', '.join(others.index[found])}." for kind, found in kinds.items() if found.any()]
-    standing = "better than" if ours["ci_low"] > 0.5 else "worse than" if ours["ci_high"] < 0.5 else "compatible with"
-    return " ".join([f"Zero-shot AUROC is {with_interval(dict(ours))}, which is {standing} guessing.", *sentences])
+    relation = "better than" if ours["ci_low"] > 0.5 else "worse than" if ours["ci_high"] < 0.5 else "compatible with"
+    return " ".join([f"Zero-shot AUROC is {with_interval(dict(ours))}, which is {relation} guessing.", *sentences])
 
 
 def with_interval(row: Mapping[str, Any]) -> str:
@@ -64,7 +77,7 @@ def score_sections(comparison: pd.DataFrame, result: Predictions, unseen: Sequen
     by_label = label_table(ours[~ours["metric"].str.contains("_at_")], [MEAN, SEEN, UNSEEN, HARMONIC], OURS)
     each_unseen = _grid(comparison, {label: (label, "auroc") for label in unseen}, "AUROC of each unseen label")
     return [
-        Section("Summary", [verdict(comparison), *_method_tables(comparison)]),
+        Section("Summary", [verdict(comparison, unseen), *_method_tables(comparison)]),
         Section("Each label", [each_unseen, by_label, roc_chart([result])]),
     ]
 

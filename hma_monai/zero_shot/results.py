@@ -51,7 +51,7 @@ def write_results(folder: Path, outcome: Outcome, settings: ScoreSettings) -> tu
         sections = [*score_sections(comparison, result, unseen), ablation_section(ablation), *outcome.more_sections()]
         write_page(folder, outcome.provenance, [*sections, definition_section(comparison, scoring)])
     say(as_text(every, [SEEN, UNSEEN, HARMONIC]))
-    return metrics, verdict(comparison)
+    return metrics, verdict(comparison, unseen)
 
 
 def write_table(path: Path, table: pd.DataFrame) -> pd.DataFrame:

@@ -29,7 +29,7 @@ class TaskSettings(TextSettings, DataSettings):
     """The seen labels; by default all of the table's that are not unseen."""
     unseen_labels: Many[str] | None = Field(None, min_length=1)
     """The findings to score by their text alone, whether or not the table has them. By default those of Pneumonia,
-    Edema, Emphysema and Fibrosis that it has."""
+    Edema, Emphysema and Fibrosis that it has, and that `labels` does not name."""
     no_finding: Literal["keep", "drop"] = "keep"
     """Whether to use images with none of the labels. The published benchmark drops them; a model for use must not."""
 
@@ -47,7 +47,9 @@ class Task:
 
     @property
     def texts(self) -> dict[str, str]:
-        return {name: self.descriptions.get(name, usual_name(name)) for name in (*self.dataset.labels, NO_FINDING)}
+        """What the encoder reads for each label. A column title such as rib_fracture is read as words."""
+        names = {name: usual_name(name.replace("_", " ")) for name in (*self.dataset.labels, NO_FINDING)}
+        return names | self.descriptions
 
 
 def load_task(settings: TaskSettings) -> Task:
@@ -88,10 +90,12 @@ def protocol_rows(manifest: Manifest, no_finding: str | None) -> np.ndarray:
 
 
 def _unseen_labels(table: Manifest, settings: TaskSettings) -> tuple[str, ...]:
-    unseen = settings.unseen_labels or table.shared_labels(USUAL_UNSEEN)
+    wanted_seen = {label_key(name) for name in settings.labels or ()}
+    usual = [name for name in table.shared_labels(USUAL_UNSEEN) if label_key(name) not in wanted_seen]
+    unseen = settings.unseen_labels or usual
     if not unseen:
         raise InputError(
-            f"{table.root} has none of the usual unseen labels ({', '.join(USUAL_UNSEEN)}). "
+            f"{table.root} has none of the usual unseen labels ({', '.join(USUAL_UNSEEN)}) to leave out. "
             "Name the findings to score by their text with --unseen_labels."
         )
     keys, ours = [label_key(name) for name in unseen], {label_key(label): label for label in table.labels}

@@ -20,6 +20,7 @@ from .optimising import cosines
 NO_FINDING = "No Finding"
 _PERPLEXITY = 5
 _MOST_TOKENS = 512
+_LABEL_TITLES, _TEXT_TITLES = ("label", "finding", "name"), ("description", "text")
 
 
 class TextSettings(Settings):
@@ -83,8 +84,8 @@ def read_descriptions(source: Mapping[str, str] | Path | None, labels: Sequence[
     """The description of each of `labels` that has one."""
     pairs: Any
     if isinstance(source, Path):
-        table = read_table(source, ["label"])
-        pairs = zip(table.require("label").parse(str), table.require("description").parse(str), strict=True)
+        table = read_table(source, _LABEL_TITLES)
+        pairs = zip(table.require(*_LABEL_TITLES).parse(str), table.require(*_TEXT_TITLES).parse(str), strict=True)
     else:
         pairs = (source or {}).items()
     found: dict[str, str] = {}

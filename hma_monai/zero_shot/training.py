@@ -13,9 +13,8 @@ from ..evaluation.model import Model, save_model
 from ..evaluation.training import TRAINING_KEYS, card_cells, save_training_keys
 from .experiment import Experiment, ExperimentSettings
 from .model import ZERO_SHOT
+from .report import no_evidence
 from .task import Task, TaskSettings, teaching_rows
-
-_UNTESTED = "There was no test split, so nothing shows whether the zero-shot scores are of any use."
 
 
 class ZeroShotTrainer:
@@ -28,10 +27,10 @@ class ZeroShotTrainer:
         task, folder = self.load_task(settings), settings.output_dir
         experiment = Experiment(task, settings)
         with experiment.running("zero-shot training", [*stored.BUNDLE_FILES, TRAINING_KEYS]):
-            test, scores, verdict = experiment.split("test").manifest, {}, _UNTESTED
+            test, scores, verdict = experiment.split("test").manifest, {}, no_evidence(task.unseen)
             if np.isfinite(test.targets).any():
                 metrics, summary = experiment.score()
-                verdict = f"On the training run's test split: {summary}"
+                verdict = f"From the training run: {summary}"
                 scores = {f"On the test split ({size_of(test)}), with 95% intervals:": card_cells(metrics)}
             model = Model(
                 classifier=experiment.trial.classifier(experiment.backbones.encoders).cpu(),

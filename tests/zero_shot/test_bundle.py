@@ -69,6 +69,7 @@ def test_nothing_shared_names_a_patient_or_a_folder(trained, chest_phantoms):
     card = (trained / "docs" / "README.md").read_text()
     assert "not probabilities" in card
     assert "| harmonic |" in card
+    assert re.search(r"Zero-shot AUROC is .* Nothing shows whether the scores for [^,]* are of any use", card)
 
 
 def test_the_stored_bundle_stands_alone_and_marks_its_guesses(trained, chest_phantoms, tmp_path, monkeypatch):
@@ -109,12 +110,12 @@ def test_the_weights_are_the_same_without_the_unseen_images_their_columns_and_th
         load_zero_shot(run("train", dataset_dir=own_table(edit), **keys)) for edit in (pd.DataFrame, blind)
     )
     torch.testing.assert_close(first.classifier.state_dict(), second.classifier.state_dict(), rtol=0, atol=0)
-    assert "no test split" in second.notes[-1]
+    assert second.notes[-1].startswith("Nothing shows whether the scores for Pneumonia, Edema")
 
 
 def test_findings_that_no_table_has_get_scores_and_a_warning(run, tiny_backbone, quick):
     folder = run("train", unseen_labels="Tuberculosis", backbone=[quick["backbone"], str(tiny_backbone(seed=1))])
-    assert "nothing shows whether" in load_zero_shot(folder).notes[-1]
+    assert "Nothing shows whether the scores for Tuberculosis" in load_zero_shot(folder).notes[-1]
     assert pd.read_csv(folder / "predictions.csv").query("label == 'Tuberculosis'")["logit"].std() > 0
 
 
@@ -124,7 +125,8 @@ def test_findings_that_no_table_has_get_scores_and_a_warning(run, tiny_backbone,
         (dict(unseen_labels="Pnuemonia"), "Did you mean 'Pneumonia'"),
         (dict(unseen_labels="Edema,oedema"), "each finding once"),
         (dict(unseen_labels="No Finding"), "only findings"),
-        (dict(labels="Cardiomegaly,Edema"), "at least 2 seen labels"),
+        (dict(labels="Cardiomegaly,Edema", unseen_labels="Edema"), "at least 2 seen labels"),
+        (dict(labels=["Nodule", *USUAL_UNSEEN]), "none of the usual unseen labels"),  # named as seen, they stay seen
         (dict(labels="Cardiomegali,Nodule"), "Did you mean 'Cardiomegaly'"),
         (dict(spec_weigth=1), "Did you mean 'spec_weight'"),
     ],

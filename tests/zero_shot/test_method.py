@@ -123,9 +123,23 @@ def test_refinement_finds_the_centroid_that_has_the_cosines_of_the_text():
     text = cosines(true, true)
 
     def error(**weights):
-        return (Dictionaries(true[:7], text, DictionarySettings(**weights)).all_centroids() - true)[7].norm()
+        found = Dictionaries(true[:7], text, DictionarySettings(**weights)).all_centroids(findings=7)
+        return (F.normalize(found) - true)[7].norm()
 
     assert error() < min(0.15, error(dict_text_weight=0) / 2)
+
+
+def test_a_text_that_resembles_no_finding_is_still_placed_between_the_findings():
+    text = torch.eye(4)
+    text[3, 2] = text[2, 3] = 0.9  # the classes: two findings, No Finding, and the unseen one
+    found = Dictionaries(torch.eye(3), text, DictionarySettings(dict_text_weight=0)).all_centroids(findings=2)
+    torch.testing.assert_close(found[3], torch.tensor([0.5, 0.5, 0]), atol=0.01, rtol=0)
+
+
+def test_an_unseen_output_is_not_trained_against_the_other_unseen_labels(world, trial):
+    alone = trial.learner.fit(world.vocabulary, world.unseen[:1], trial.settings).layer
+    first, second = (world.test.unseen_logits(layer)[:, 0] for layer in (alone, trial.imagined.layer))
+    assert np.corrcoef(first, second)[0, 1] > 0.97
 
 
 @given(st.integers(0, 99), st.integers(1, 4))

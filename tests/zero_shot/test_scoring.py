@@ -51,7 +51,7 @@ def test_summaries_leads_and_the_verdict(world):
     assert found == pytest.approx([seen, unseen, 2 * seen * unseen / (seen + unseen)])
     assert rows.loc[("worse", "auroc", "unseen"), "lead"] == pytest.approx(unseen - 0.5)
     assert set(table["metric"]) == {"auroc", "auprc", "precision_at_2", "recall_at_2", "f1_at_2"}
-    assert verdict(table).endswith(
+    assert verdict(table, world.unseen).endswith(
         "better than guessing. Ahead of: worse. Not distinguishable from: same. Behind: better."
     )
 

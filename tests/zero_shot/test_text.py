@@ -1,4 +1,5 @@
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hma_monai import InputError
+from hma_monai.zero_shot.task import Task
 from hma_monai.zero_shot.text import TextSettings, Vocabulary, embed, load_vocabulary, read_descriptions
 
 TEXTS = {"Edema": "edema", "Mass": "a mass", "Hernia": "hernia"}
@@ -40,6 +42,11 @@ def test_a_shuffle_leaves_no_finding_its_own_text(seed, count):
     assert sorted(moved.tolist()) == list(range(6))
 
 
+def test_column_titles_are_read_as_words():
+    task = Task(SimpleNamespace(labels=("effusion", "rib_fracture", "TB")), ("TB",), {"TB": "Tuberculosis"})
+    assert list(task.texts.values()) == ["Pleural Effusion", "rib fracture", "Tuberculosis", "No Finding"]
+
+
 def test_tsne_is_an_option(quick):
     words = load_vocabulary(TEXTS, TextSettings(text_encoder=quick["text_encoder"], text_tsne=192), seed=0)
     assert words.embeddings.shape == (3, 192)
@@ -62,7 +69,7 @@ def test_a_missing_encoder_or_extra_is_explained(quick, tmp_path, monkeypatch):
 
 def test_descriptions_as_a_spreadsheet_saves_them(tmp_path):
     path = tmp_path / "texts.csv"
-    path.write_text("Our findings\r\nLabel;Description\r\neffusion;Fluid, at the base\r\nMass;\r\n;\r\n", "utf-8-sig")
+    path.write_text("Our findings\r\nFinding;Description\r\neffusion;Fluid, at the base\r\nMass;\r\n;\r\n", "utf-8-sig")
     assert read_descriptions(path, ["Pleural Effusion", "Mass"]) == {"Pleural Effusion": "Fluid, at the base"}
     with pytest.raises(InputError, match="two texts for 'OEDEMA'"):
         read_descriptions({"Edema": "one", "OEDEMA": "another"}, ["Edema"])
