@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from hma_monai.core.distributed import select_device
+from hma_monai.data.datasets import load_manifest
 from hma_monai.data.manifest import Manifest
 from hma_monai.data.splits import patient_folds, patient_subset
 from hma_monai.deploy.loop import priorities
@@ -61,9 +62,11 @@ def simulate(
     The first model has seen 5% of the training patients, and the others are the pool. With `elsewhere` it has seen
     them all, and that data set is halved into pool and test. `tuning` scores on training patients in place of the test.
     """
-    home = load_cases(dataset_dir, modality)
+    settings = TrainingSettings.parse({"dataset_dir": dataset_dir, "output_dir": ".", "modality": modality})
+    home = load_cases(load_labelled(settings), settings)
     training, test = (home.select(home.manifest.splits == split) for split in ("train", "test"))
-    abroad, fully_trained = (load_cases(elsewhere, modality), training.fit()) if elsewhere else (None, None)
+    abroad = load_cases(load_manifest(elsewhere).with_labels(home.manifest.labels), settings) if elsewhere else None
+    fully_trained = training.fit() if abroad else None
     rows = []
     for seed in range(seeds):
         if abroad and fully_trained:
@@ -83,10 +86,8 @@ def simulate(
     report(pd.DataFrame(rows).query("labels in @REPORTED"))
 
 
-def load_cases(dataset_dir: str, modality: str) -> Cases:
-    settings = TrainingSettings.parse({"dataset_dir": dataset_dir, "output_dir": ".", "modality": modality})
+def load_cases(manifest: Manifest, settings: TrainingSettings) -> Cases:
     backbones = load_backbones(settings.backbone, settings, "probabilities", 0)
-    manifest = load_labelled(settings)
     images = load_images(manifest, backbones.preprocessing, backbones.image_size, settings.cache_dir)
     return Cases(manifest, extract_features(backbones.encoders, images.pixels, select_device(), settings.cache_dir)[0])
 
@@ -125,7 +126,7 @@ def speed(model: str, studies: str, labels: int = 200) -> None:
     from monailabel.client import MONAILabelClient
 
     with tempfile.TemporaryDirectory() as scratch:
-        command = [Path(sys.executable).with_name("hma-monai"), "label", model, studies, "--port", "0"]
+        command = [str(Path(sys.executable).with_name("hma-monai")), "label", model, studies, "--port", "0"]
         with subprocess.Popen(
             [*command, "--output_dir", f"{scratch}/out"], stdout=subprocess.PIPE, text=True
         ) as server:
@@ -138,7 +139,8 @@ def speed(model: str, studies: str, labels: int = 200) -> None:
                     Path(scratch, "label.json").write_text(json.dumps({r["label"]: r["positive"] for r in rows}))
                     client.save_label(sample["id"], f"{scratch}/label.json")
                 show_time("predict a study", lambda: client.infer("classifier", sample["id"], {}))
-                show_time("predict an upload", lambda: client.infer("classifier", "", {}, file=sample["path"]))
+                upload = f"{studies}/{sample['id']}"
+                show_time("predict an upload", lambda: client.infer("classifier", "", {}, file=upload))
                 show_time("choose the next image", lambda: client.next_sample("epistemic", {}))
                 show_time("save a label", lambda: client.save_label(sample["id"], f"{scratch}/label.json"))
                 show_time(f"retrain on {labels} labels", lambda: client.train_start("classifier", {}), repeats=5)

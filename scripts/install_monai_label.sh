@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Installs the MONAI Label server beside hma-monai, in the active environment (or that of $PYTHON).
+# Installs the MONAI Label server beside hma-monai, in the active environment.
 #
 # A plain `pip install monailabel` is broken: pydicom-seg holds NumPy below 2, and sam2 pulls in gigabytes. So those
 # that pin too much go in without their dependencies, and then only what the server imports.
 set -euo pipefail
-pip=("${PYTHON:-python}" -m pip --disable-pip-version-check)
+pip=(python -m pip --disable-pip-version-check)
 
 "${pip[@]}" install --quiet --no-deps monailabel==0.8.5 pydicom-seg==0.4.1
 "${pip[@]}" install --quiet --no-warn-conflicts \

@@ -121,9 +121,6 @@ class _Datastore:
     def datalist(self) -> list[Json]:
         return [{"image": image, "label": answers} for image, answers in self.loop.labels.labelled().items()]
 
-    def get_image_uri(self, image: str) -> str:
-        return str(self.loop.studies.path(image))
-
     def get_image_info(self, image: str) -> Json:
         return {}
 

@@ -1,8 +1,8 @@
 """The retrained classifier as a bundle of its own, beside the labels."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from .retraining import Retrained
 
 FACT = "Retrained in MONAI Label"
 _NOTE = (
-    "The head was retrained on new labels. Thresholds and prediction sets are the first model's: "
+    "Thresholds and prediction sets are those from before the head was retrained: "
     "their sensitivity and coverage were not measured again."
 )
 _CAPTION = (
@@ -67,12 +67,14 @@ def save_improved(folder: Path, model: Model, report: list[dict[str, Any]], trai
     """
     columns = {"positives": "positives", "negatives": "negatives", "nll_before": "NLL before", "nll_after": "NLL after"}
     scores = {row["label"]: {title: str(row[key]) for key, title in columns.items()} for row in report}
+    staging = folder.with_name(".partial")  # always the same, so that what a kill leaves is cleared the next time
     with explaining_write_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".partial-", dir=folder.parent) as staging:
-            save_model(Path(staging), model, {_CAPTION: scores})
-            np.save(Path(staging, TRAINING_KEYS), training_keys)
+        try:
+            save_model(staging, model, {_CAPTION: scores})
+            np.save(staging / TRAINING_KEYS, training_keys)
             # Every version has the same network, so a kill between two moves leaves a bundle that loads.
             for name in (TRAINING_KEYS, *sorted(stored.BUNDLE_FILES, key=lambda name: name == stored.METADATA)):
-                (folder / name).parent.mkdir(exist_ok=True)
-                Path(staging, name).replace(folder / name)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (staging / name).replace(folder / name)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)

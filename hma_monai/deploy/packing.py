@@ -51,7 +51,7 @@ def pack(model: str | Path, destination: str | Path, *, url: str = "") -> None:
     as_zip = target.suffix.lower() == ".zip"
     with explaining_write_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".partial-", dir=target.parent) as staging:
+        with TemporaryDirectory(prefix=".packing-", dir=target.parent) as staging:
             bundle = Path(staging, target.stem if as_zip else target.name)
             _assemble(source, bundle, options.url)
             (_zipped(bundle) if as_zip else bundle).rename(target)

@@ -98,7 +98,8 @@ def _page_routes(loop: Loop) -> APIRouter:
 
 def _training_routes(app: "LabellingApp") -> APIRouter:
     """In place of the stock routes, which start a process that would spend longer importing than we do training."""
-    router, last = APIRouter(), {}
+    router = APIRouter()
+    last: dict[str, Any] = {}
 
     @router.post("/train/")
     @router.post("/train/{model}")

@@ -1,5 +1,6 @@
-"""The images to label. Nothing outside their folder is ever opened."""
+"""The images to label. No request reaches a file outside their folder."""
 
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from ..data.manifest import Manifest
 from ..data.names import listing
 from ..data.policy import TablePolicy
 from ..evaluation.images import ImageSet
+
+_MOST_IMAGES_PER_PATIENT = 50
 
 
 class NoSuchImage(InputError):
@@ -64,8 +67,11 @@ def _patients(images: Manifest) -> np.ndarray:
         say(f"Patients are not taken from a table: {error}")
         table = images
     listed = dict(zip(table.images.tolist(), table.patients.tolist(), strict=True))
-    files = zip(images.images.tolist(), images.paths(), strict=True)
-    return np.array([_dicom_patient(path) or listed.get(image, image) for image, path in files])
+    in_headers = [_dicom_patient(path) for path in images.paths()]
+    # Anonymisers often give every file the same id, which would leave nobody to hold out.
+    named = {patient for patient, count in Counter(in_headers).items() if patient and count <= _MOST_IMAGES_PER_PATIENT}
+    files = zip(images.images.tolist(), in_headers, strict=True)
+    return np.array([patient if patient in named else listed.get(image, image) for image, patient in files])
 
 
 def _dicom_patient(path: str) -> str:

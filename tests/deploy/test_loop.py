@@ -57,6 +57,10 @@ def test_predictions_are_the_bundles_before_and_after_retraining(site, trained, 
     assert contents(trained) == shipped
     assert {name: data for name, data in contents(studies).items() if not name.startswith("labelling/")} == images
     assert load_manifest(studies).format == "folder"  # our labels.csv does not pass for the folder's own
+    shutil.copy(studies / "labelling/labels.csv", studies)
+    table = load_manifest(studies).with_labels(loop.model.labels)
+    assert table.targets.tolist() == [[1 - answer for answer in truth[image].values()] for image in table.images]
+    assert len(table) == len(truth)
 
 
 def test_fundus_photographs(train, tiny_backbone, fundus_phantoms, fundus_phantoms_elsewhere, write_dicom, tmp_path):
@@ -89,13 +93,15 @@ def test_images_come_by_model_uncertainty_and_wait_once_passed_over(site):
         assert at_random != offered[1:] and set(at_random) == set(offered[1:])
 
 
-def test_patients_come_from_dicom_headers_and_the_folders_table(site):
+def test_patients_come_from_dicom_headers_and_the_folders_table(site, write_dicom):
     start, studies, _ = site
+    for number in range(51):
+        write_dicom(studies / f"anonymised{number}.dcm", Image.new("L", (8, 8), number), "ANONYMOUS")
     (studies / "labels.csv").write_text("image,patient,Edema\n4.png,anna,0\n5.png,anna,1\n6.png,ben,0\n")
     with start() as loop:
         patient = dict(zip(loop.studies.ids, loop.studies.patients, strict=True))
     assert patient["film.dcm"] == patient["IM0001"] != patient["4.png"] == patient["5.png"] != patient["6.png"]
-    assert patient["7.png"] != patient["8.png"]
+    assert patient["7.png"] != patient["8.png"] and patient["anonymised0.dcm"] != patient["anonymised1.dcm"]
 
 
 def test_failed_training_keeps_the_old_model(site, monkeypatch, contents):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.metadata import distribution
 from pathlib import Path
 from shutil import copytree
 from string import ascii_lowercase
@@ -15,6 +16,7 @@ import pandas as pd
 import pytest
 import torch
 from monai import bundle as monai_bundle
+from packaging.requirements import Requirement
 
 from hma_monai import InputError, load_backbone, load_model, run_bundle
 from hma_monai.core.files import read_json, write_json
@@ -44,13 +46,13 @@ def pretrained(private_data, tmp_path_factory):
 def hardest(train, tiny_backbone):
     """Everything that is awkward to export, in one model."""
     members = [tiny_backbone(attention="gumbel_centroids", depth=1), tiny_backbone(attention="sinkhorn", depth=1)]
-    return train(backbone=[str(member) for member in members], head="sngp_heteroscedastic", passes=1)
+    return train(backbone=[str(member) for member in members], head="sngp_heteroscedastic", passes=2)
 
 
 @pytest.fixture(scope="session")
 def zero_shot(train, chest_phantoms, tmp_path_factory):
     """With an untrained text encoder that reads letter by letter."""
-    transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("private-encoder")
+    transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("tiny-bert")
     letters = [prefix + letter for prefix in ("", "##") for letter in ascii_lowercase]
     (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]))
     config = transformers.BertConfig(vocab_size=57, hidden_size=12, num_hidden_layers=1, initializer_range=0.3)
@@ -169,14 +171,25 @@ def test_a_packed_backbone_loads_strictly_into_timm(pretrained, tmp_path):
     assert_same_outputs(lambda images: theirs.eval()((images - ours.patch_embed.mean) / ours.patch_embed.std), ours)
 
 
-def run_without_hma_monai(bundle, images, scratch):
-    """Run a packed bundle in a new environment that has our dependencies. Returns its predictions.
+def listed_packages(bundle):
+    return {"monai", "torch", "numpy", *read_json(bundle / "configs/metadata.json")["required_packages_version"]}
 
-    A .pth file makes their folder visible, but not the .pth files within it, by which hma_monai is installed.
-    """
+
+def link_packages(names, site):
+    """Install `names` and what they require into `site`, as links to this environment's copies."""
+    for package in map(distribution, names):
+        entries = {file.parts[0] for file in package.files} - {"..", "__pycache__"}
+        if missing := [entry for entry in entries if not (site / entry).exists()]:
+            for entry in missing:
+                (site / entry).symlink_to(package.locate_file(entry))
+            needs = map(Requirement, package.requires or [])
+            link_packages([need.name for need in needs if not need.marker or need.marker.evaluate()], site)
+
+
+def run_without_hma_monai(bundle, images, scratch):
+    """Run a packed bundle in a new environment that has only what its metadata lists. Returns its predictions."""
     venv.create(scratch / "env", symlinks=True)
-    site = sysconfig.get_path("purelib", vars={"base": scratch / "env"})
-    Path(site, "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    link_packages(listed_packages(bundle), Path(sysconfig.get_path("purelib", vars={"base": scratch / "env"})))
     python, environment = scratch / "env/bin/python", {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
     absent = subprocess.run([python, "-c", "import hma_monai"], cwd=scratch, env=environment, capture_output=True)
     assert b"No module named 'hma_monai'" in absent.stderr
@@ -222,7 +235,7 @@ def test_a_packed_backbone_embeds_with_its_own_code(pretrained, private_data, in
 @pytest.mark.parametrize("run", KINDS)
 def test_the_metadata_lists_all_that_the_code_imports(run, request, tmp_path):
     folder = packed(request.getfixturevalue(run), tmp_path / "bundle")
-    listed = {"monai", "torch", "numpy", *read_json(folder / "configs/metadata.json")["required_packages_version"]}
+    listed = listed_packages(folder)
     code = "\n".join(file.read_text() for file in folder.rglob("*.py"))
     imported = set(re.findall(r"^ *(?:import (\w+)|from (\w+)\S* import )", code, re.MULTILINE))
     providers = _providers()
