@@ -16,10 +16,11 @@ from ..evaluation.unseen import unseen_images
 from ..metrics.predictions import Provenance
 from ..metrics.tables import MEAN
 from ..networks.weights import weights_hash
+from ..reporting.evaluation import write_table
 from .experiment import Experiment, ExperimentSettings
 from .model import TITLE, ZeroShotClassifier, load_zero_shot
 from .report import as_text, standing
-from .results import RESULT_FILES, ROTATION, Outcome, write_results, write_table
+from .results import RESULT_FILES, ROTATION, Outcome, write_results
 from .rivals import rivals, with_mean_controls
 from .rotation import rotate
 from .scoring import ScoreSettings

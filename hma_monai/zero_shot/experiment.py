@@ -16,10 +16,11 @@ from ..evaluation.images import SKIPPED, write_skipped
 from ..evaluation.learner import FitSettings
 from ..evaluation.training import SPLITS, load_splits, save_splits
 from ..metrics.predictions import Provenance
+from ..reporting.evaluation import write_table
 from .model import TITLE
 from .realism import nearest_images, realism_table
 from .report import method_sections
-from .results import NEAREST, REALISM, RESULT_FILES, Outcome, write_results, write_table
+from .results import NEAREST, REALISM, RESULT_FILES, Outcome, write_results
 from .rivals import Methods, ablations, ceiling, rivals
 from .scoring import ScoreSettings
 from .task import Task, TaskSettings, protocol_rows

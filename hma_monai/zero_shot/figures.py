@@ -22,9 +22,12 @@ _SEEN, _UNSEEN = COLOURS[:2]
 def label_map(vocabulary: Vocabulary, unseen: Sequence[str], seed: int) -> Chart:
     legend = {"seen": _dot(_SEEN), "unseen": _dot(_UNSEEN)}
     figure, (axes,) = panels(["Label embeddings"], legend, (6.0, 3.8), columns=1, xticks=[], yticks=[])
-    for name, place in zip(vocabulary.names, tsne(vocabulary.embeddings, 2, seed, method="exact"), strict=True):
+    places = tsne(vocabulary.embeddings, 2, seed, method="exact")
+    # From the bottom up, names go below and above their dots in turn, so that two on one level do not collide.
+    for row, shift in zip(places[:, 1].argsort(), cycle((-9, 9))):
+        name, place = vocabulary.names[row], places[row]
         axes.plot(*place, **_dot(_UNSEEN if name in unseen else _SEEN))
-        axes.annotate(_short(name), place, xytext=(0, 5), textcoords="offset points", ha="center")
+        axes.annotate(_short(name), place, xytext=(0, shift), textcoords="offset points", ha="center", va="center")
     axes.margins(0.12)
     caption = "The labels' texts, by t-SNE. Only neighbours mean anything here; Dict_Text has the true cosines."
     return Chart(name="label_map", svg=as_svg(figure), caption=caption)

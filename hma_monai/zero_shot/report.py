@@ -12,7 +12,7 @@ from ..reporting.figures import roc_chart
 from ..reporting.page import Cell, Section, Table
 from ..reporting.sections import definitions
 from ..reporting.tables import label_table, value_cell
-from ..reporting.wording import interval, number
+from ..reporting.wording import with_interval
 from .figures import dictionary_chart, feature_chart, label_map
 from .optimising import cosines
 from .realism import Cloud
@@ -28,7 +28,8 @@ _TERMS = {
     "over all images and labels.",
     SEEN_MEAN: "Scores every unseen label by the image's mean seen probability: how abnormal it looks.",
     TEXT_MEAN: "The same mean, weighted towards the seen labels with the most similar text.",
-    SHUFFLED: f"The whole method, with each finding given another's text; the mean of {SHUFFLES} shuffles.",
+    SHUFFLED: f"The whole method, with each finding given another's text; the mean of {SHUFFLES} shuffles. Its "
+    "interval leaves out the luck of the shuffles.",
     PEER: "Hayat et al. 2021: images and texts in one space, trained with a margin ranking loss on the same features.",
     CEILING: "A probe that is trained with the unseen labels, on all training images. It is not zero-shot.",
 }
@@ -60,10 +61,6 @@ def standing(comparison: pd.DataFrame, label: str) -> str:
     return " ".join([f"Zero-shot AUROC is {with_interval(dict(ours))}, which is {relation} guessing.", *sentences])
 
 
-def with_interval(row: Mapping[str, Any]) -> str:
-    return f"{number(row['value'])} ({interval(row)})".removesuffix(" ()")
-
-
 def as_text(table: pd.DataFrame, labels: Sequence[str]) -> str:
     """For the terminal: a line per method, with its AUROC on these labels."""
     rows = table[(table["metric"] == "auroc") & table["label"].isin(labels)]
@@ -88,14 +85,15 @@ def ablation_section(ablation: pd.DataFrame) -> Section:
 
 
 def method_sections(trial: Trial, test: Sample, realism: pd.DataFrame) -> list[Section]:
-    words, unseen, centroids = trial.vocabulary, trial.unseen, trial.imagined.centroids
+    words, unseen, classes = trial.vocabulary, trial.unseen, [*trial.learner.classes, *trial.unseen]
+    shown = [name for name in words.names if name in classes]  # in Dict_Text's order, to compare the two
+    centroids = trial.imagined.centroids[[classes.index(name) for name in shown]]
     of_text = "The cosines between the labels' mean-centred text embeddings."
     of_images = "The cosines between the class centroids in the images, after Dict_Text has placed the unseen ones."
-    classes = [*trial.learner.classes, *unseen]
     dictionaries = [
         label_map(words, unseen, trial.seed),
         dictionary_chart("Dict_Text", words.names, words.dictionary, unseen, of_text),
-        dictionary_chart("Dict_Spe", classes, cosines(centroids, centroids), unseen, of_images),
+        dictionary_chart("Dict_Spe", shown, cosines(centroids, centroids), unseen, of_images),
     ]
     blocks: list[Any] = [feature_chart(Cloud.real(trial, test), Cloud.synthetic(trial), trial.seed)]
     if len(realism):

@@ -11,6 +11,7 @@ from ..core.files import write_csv
 from ..data.manifest import Manifest
 from ..metrics.predictions import Provenance
 from ..metrics.tables import rows_of
+from ..reporting.evaluation import write_table
 from ..reporting.page import FIGURES, REPORT, Section, write_page
 from ..reporting.predictions import scored_table
 from ..reporting.resamples import RESAMPLES, write_resamples
@@ -52,11 +53,3 @@ def write_results(folder: Path, outcome: Outcome, settings: ScoreSettings) -> tu
         write_page(folder, outcome.provenance, [*sections, definition_section(comparison, scoring)])
     say(as_text(every, [SEEN, UNSEEN, HARMONIC]))
     return metrics, verdict(comparison, unseen)
-
-
-def write_table(path: Path, table: pd.DataFrame) -> pd.DataFrame:
-    """Write `table` without its resamples, unless it is empty, and return what was written."""
-    table = table.drop(columns="estimate", errors="ignore")
-    if len(table):
-        write_csv(path, table)
-    return table
