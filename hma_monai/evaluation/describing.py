@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..data.manifest import Manifest
+from ..data.names import REFERABLE, label_key
+from ..data.policy import TablePolicy
+from ..reporting.wording import counted
 from .backbones import Backbones
 from .encoder import Encoder
 from .heads.base import FEWEST_PATIENTS
@@ -20,6 +23,7 @@ _HEADS = {
     "sngp_heteroscedastic": "heteroscedastic SNGP on frozen features",
     "fine_tune": "linear layer, fine-tuned with the backbone for up to {epochs} epochs",
 }
+_READ_AS = {"ones": "positive", "zeros": "negative", "ignore": "left out"}
 _ONE_CLASS = "the training images were not of both classes, so nothing was learned and no probability is given"
 _TOO_FEW = (
     f"fewer than {FEWEST_PATIENTS} patients in a class are too few to cross-validate, so the penalty is fixed, "
@@ -28,7 +32,14 @@ _TOO_FEW = (
 
 
 def size_of(manifest: Manifest) -> str:
-    return f"{len(manifest):,} images of {len(np.unique(manifest.patients)):,} patients"
+    return f"{counted(len(manifest), 'image')} of {counted(len(np.unique(manifest.patients)), 'patient')}"
+
+
+def label_facts(labels: Sequence[str], policy: TablePolicy) -> dict[str, str]:
+    """What counted as a positive image, without which no score can be compared."""
+    if label_key(REFERABLE) in map(label_key, labels):
+        return {"Labels": f"where a table gives grades, {REFERABLE} is grade {policy.grade_threshold} or above"}
+    return {"Labels": f"uncertain ones are {_READ_AS[policy.uncertain]}, and blank ones {_READ_AS[policy.blank]}"}
 
 
 def training_facts(training: Manifest, backbones: Backbones, settings: FitSettings, seed: int) -> dict[str, str]:
@@ -38,9 +49,10 @@ def training_facts(training: Manifest, backbones: Backbones, settings: FitSettin
         else f"out-of-fold predictions, in {settings.folds} folds of training patients"
     )
     positives = zip(training.labels, (training.targets == 1).sum(0), strict=True)
+    source = "a label table of the user's own" if training.format == "own" else f"the {training.format} layout"
     facts = {
-        "Training data": f"{size_of(training)}, in the {training.format} layout",
-        "Positive training images": ", ".join(f"{count:,} with {label}" for label, count in positives),
+        "Training data": f"{size_of(training)}, read from {source}",
+        "Positive training images": ", ".join(f"{count:,} for {label}" for label, count in positives),
         "Backbone": "; ".join(map(_backbone, backbones.encoders, backbones.hashes)),
         "Head": _HEADS.get(settings.head, settings.head).format(epochs=settings.epochs),
         "Calibration": f"a temperature and a shift for each label, from {held_out}" if settings.calibrate else "none",
@@ -70,7 +82,7 @@ def label_notes(repeats: Sequence[Readout], labels: Sequence[str], opening: str)
     notes = []
     for problem, cases in ((_ONE_CLASS, ~learned), (_TOO_FEW, learned & ~calibrated)):
         named = [
-            label if count == len(repeats) else f"{label} ({count} of {len(repeats)} repeats)"
+            label if len(repeats) == 1 else f"{label} ({count} of {len(repeats)} repeats)"
             for label, count in zip(labels, cases.sum(0), strict=True)
             if count
         ]

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Annotated, Any, Self
 
-import numpy as np
 import pandas as pd
 from pydantic import Field, PositiveInt, model_validator
 
@@ -13,14 +12,16 @@ from ..core.errors import InputError
 from ..core.runs import claiming_output
 from ..core.settings import Many, Source, UserPath
 from ..data.manifest import Manifest
+from ..data.names import label_key
 from ..data.policy import TablePolicy
 from ..data.splits import patient_subset
 from ..metrics.predictions import Predictions, Provenance
 from ..networks.weights import weights_hash
 from ..reporting.console import headline
 from ..reporting.evaluation import EVALUATION_FILES, write_evaluation
+from ..reporting.wording import percent
 from .backbones import Backbones, BackboneSettings, load_backbones
-from .describing import fit_notes, label_notes, training_facts
+from .describing import fit_notes, label_facts, label_notes, training_facts
 from .features import extract_features
 from .images import SKIPPED, ImageSet, load_images, write_skipped
 from .learner import Fit, FitSettings, Learner
@@ -28,11 +29,14 @@ from .model import TITLES, load_model
 from .results import scored
 from .tables import load_for_scoring, load_labelled, require_labelled
 from .training import SPLITS, TrainingSettings, load_splits, save_splits
-from .unseen import unseen_images
+from .unseen import is_own, unseen_images, without_training_patients
 
 _ONLY_FOR_FITTING = {
     *FitSettings.model_fields, *BackboneSettings.model_fields, "label_fractions", "repeats", "transfer_backbone"
 } - {"modality"}  # fmt: skip
+_NEW_SITE = (
+    "{name} is listed as “in distribution” only because it is the dataset_dir: the model was not trained on this table."
+)
 
 
 class EvaluationSettings(TrainingSettings):
@@ -83,7 +87,7 @@ class ClassifierEvaluator:
         weights = {"backbones": backbones.identity(), "transfer": transfer and transfer.identity()}
         with self._claim([dataset, *others], weights):
             images = load_splits(dataset, backbones, settings)
-            elsewhere = [self._elsewhere(other, backbones, images) for other in others]
+            elsewhere = self._elsewhere(others, backbones, images.split("train"))
             self.notes += write_skipped(settings.output_dir, [part.manifest for part in (images, *elsewhere)])
             learner, test = self._learner(backbones, images), images.split("test")
             fit = learner.fit(seed=settings.seed)
@@ -94,7 +98,8 @@ class ClassifierEvaluator:
             if transfer:
                 results.append(self._transfer(transfer, dataset))
             on_main_rank(lambda: save_splits(settings.output_dir, dataset, images.manifest))
-            facts = training_facts(learner.training.manifest, backbones, settings, settings.seed)
+            facts = label_facts(dataset.labels, settings)
+            facts |= training_facts(learner.training.manifest, backbones, settings, settings.seed)
             hashes = backbones.named_hashes("Backbone") | (transfer.named_hashes("Transfer") if transfer else {})
             return self._write(results, facts, hashes, settings.model_dump() | backbones.preprocessing.model_dump())
 
@@ -108,7 +113,7 @@ class ClassifierEvaluator:
                 fit = learner.fit(patient_subset(training, fraction, seed), seed)
                 readouts.append(fit.classifier.readout)
                 yield _score(learner, fit, test, setting="semi_supervised", label_fraction=fraction, repeat=repeat)
-            self.notes += label_notes(readouts, training.labels, f"With {100 * fraction:g}% of the labels, for")
+            self.notes += label_notes(readouts, training.labels, f"With {percent(fraction)} of the labels, for")
 
     def _transfer(self, backbones: Backbones, dataset: Manifest) -> Predictions:
         images = load_splits(dataset, backbones, self.settings)
@@ -120,13 +125,15 @@ class ClassifierEvaluator:
         assert settings.model is not None
         model = load_model(settings.model)
         classifier = model.classifier.to(self.device)
-        if settings.labels and set(settings.labels) != set(model.labels):
+        if settings.labels and set(map(label_key, settings.labels)) != set(map(label_key, model.labels)):
             raise InputError(f"'model' is scored on its own labels ({', '.join(model.labels)}). Leave out --labels.")
         stated = settings.model_dump(include=settings.model_fields_set & TablePolicy.model_fields.keys())
         policy = TablePolicy.parse({**model.table_policy, **stated})
         paths = [settings.dataset_dir, *settings.ood_dirs]
         datasets = [load_for_scoring(path, model.labels, policy) for path in paths]
         sha256 = weights_hash(classifier.state_dict())
+        if not is_own(datasets[0], model):
+            self.notes.append(_NEW_SITE.format(name=datasets[0].name))
         with self._claim(datasets, {"model": sha256}):
             sets = [unseen_images(dataset, model, settings.model, settings, self.notes) for dataset in datasets]
             self.notes += [*model.notes, *write_skipped(settings.output_dir, [images.manifest for images in sets])]
@@ -147,14 +154,12 @@ class ClassifierEvaluator:
     def _learner(self, backbones: Backbones, images: ImageSet) -> Learner:
         return Learner(backbones.encoders, images.split("train"), self.settings, self.device, self.settings.cache_dir)
 
-    def _elsewhere(self, manifest: Manifest, backbones: Backbones, home: ImageSet) -> ImageSet:
-        settings = self.settings
-        images = load_images(
-            manifest, backbones.preprocessing, backbones.image_size, settings.cache_dir, settings.skip_unreadable
-        )
-        if shared := np.isin(images.pixels.keys, home.split("train").pixels.keys).sum():
-            raise InputError(f"{manifest.root} is in 'ood_dirs', but {shared:,} of its files are training images.")
-        return images
+    def _elsewhere(self, others: Sequence[Manifest], backbones: Backbones, training: ImageSet) -> list[ImageSet]:
+        if not others:
+            return []
+        settings, marks = self.settings, training.marks()
+        keys = backbones.preprocessing, backbones.image_size, settings.cache_dir, settings.skip_unreadable
+        return [without_training_patients(load_images(other, *keys), marks, self.notes) for other in others]
 
     def _claim(self, datasets: Sequence[Manifest], weights: dict[str, Any]) -> AbstractContextManager[None]:
         inputs = {"data": [dataset.fingerprint() for dataset in datasets]} | weights

@@ -1,5 +1,6 @@
 """A set of images with its labels and its pixels."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from ..data.manifest import Manifest
 from ..transforms.preprocessing import Preprocessing, cached_pixels
 
 SKIPPED = "skipped.csv"
+_IMAGES_AT_ONCE = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,14 @@ class ImageSet:
 
     def split(self, name: str) -> "ImageSet":
         return self.select(self.manifest.splits == name)
+
+    def marks(self) -> np.ndarray:
+        """uint64 (2, images): each image's cache key, which knows its file, and a hash that knows any copy of it."""
+        starts = range(0, len(self.pixels), _IMAGES_AT_ONCE)
+        images = (image for start in starts for image in self.pixels[start : start + _IMAGES_AT_ONCE].numpy())
+        # Every eighth row tells images apart as well as all of them, in an eighth of the time.
+        hashes = b"".join(hashlib.blake2b(image[:, ::8].tobytes(), digest_size=8).digest() for image in images)
+        return np.stack([self.pixels.keys, np.frombuffer(hashes, "<u8")])
 
 
 def load_images(

@@ -16,6 +16,7 @@ from ..core.settings import RunSettings, UserPath
 from ..data.manifest import Manifest
 from ..networks.weights import weights_hash
 from ..reporting.predictions import prediction_table
+from ..reporting.wording import counted
 from .features import extract_features
 from .images import SKIPPED, load_images, write_skipped
 from .model import CLASSIFIER, Model, load_model
@@ -60,11 +61,10 @@ class Predictor:
             table = self.table(model, features, prediction, images.manifest.images)
             notes = [*model.notes, *write_skipped(settings.output_dir, [images.manifest])]
             on_main_rank(lambda: write_csv(settings.output_dir / PREDICTIONS, table))
+        size = counted(len(images.manifest), "image")
         if unusual := int(prediction.novel.sum()):
-            notes.append(f"Unlike the training images, so not to be trusted: {unusual:,} (see the column 'novel').")
-        say(
-            "\n".join([*notes, f"Predictions for {len(images.manifest):,} images: {settings.output_dir / PREDICTIONS}"])
-        )
+            notes.append(f"Unlike the training images, so not to be trusted: {unusual:,} of {size} (column 'novel').")
+        say("\n".join([*notes, f"Predictions for {size}: {settings.output_dir / PREDICTIONS}"]))
         return table
 
     def table(self, model: Model, features: Features, prediction: Prediction, images: np.ndarray) -> pd.DataFrame:

@@ -19,9 +19,9 @@ from ..metrics.scores import METRICS, auprc, auroc, ece, nll
 from ..metrics.settings import MetricSettings
 from ..reporting.console import headline
 from ..reporting.evaluation import EVALUATION_FILES, write_evaluation
-from ..reporting.wording import interval, number
+from ..reporting.wording import number, with_interval
 from .backbones import Backbones, BackboneSettings, load_backbones
-from .describing import fit_notes, size_of, training_facts
+from .describing import fit_notes, label_facts, size_of, training_facts
 from .images import SKIPPED, ImageSet, load_images, write_skipped
 from .learner import Fit, FitSettings, Learner
 from .model import TITLES, Model, require_storable, save_model
@@ -30,7 +30,7 @@ from .tables import DataSettings
 
 SPLITS = "splits.csv"
 TRAINING_KEYS = "training_images.npy"
-"""The cache keys of the training images, so that they are never scored. Like `SPLITS`, no part of a shared bundle."""
+"""The `marks` of the training images, so that they are never scored. Like `SPLITS`, no part of a shared bundle."""
 _CARD_METRICS = {"auroc": auroc, "auprc": auprc, "ece": ece, "nll": nll}
 Scores = dict[str, dict[str, dict[str, str]]]
 
@@ -63,7 +63,8 @@ class ClassifierTrainer:
                 preprocessing=backbones.preprocessing,
                 table_policy=settings.part(TablePolicy).model_dump(exclude={"skip_unreadable"}),
                 training_fingerprint=dataset.split("train").fingerprint(),
-                facts=training_facts(training.manifest, backbones, settings, settings.seed),
+                facts=label_facts(dataset.labels, settings)
+                | training_facts(training.manifest, backbones, settings, settings.seed),
                 notes=tuple(fit_notes(fit, dataset.labels)),
             )
             notes = (*model.notes, *write_skipped(folder, [images.manifest]))
@@ -105,15 +106,14 @@ def save_splits(folder: Path, dataset: Manifest, readable: Manifest) -> None:
 
 def save_training_keys(folder: Path, training: ImageSet) -> None:
     with replacing(folder / TRAINING_KEYS) as path:
-        np.save(path, training.pixels.keys)
+        np.save(path, training.marks().ravel())
 
 
 def card_cells(metrics: pd.DataFrame) -> dict[str, dict[str, str]]:
     """The model card's table, from that of `metrics.csv`."""
     cells: dict[str, dict[str, str]] = {}
     for row in metrics[metrics["metric"].isin(_CARD_METRICS)].to_dict("records"):
-        text = f"{number(row['value'])} ({interval(row)})".removesuffix(" ()")
-        cells.setdefault(row["label"], {})[METRICS[row["metric"]].title] = text
+        cells.setdefault(row["label"], {})[METRICS[row["metric"]].title] = with_interval(row)
     return cells
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..core.errors import InputError
 from ..data.manifest import Manifest
 from .images import ImageSet, load_images
 from .model import Model
@@ -11,21 +12,31 @@ from .tables import DataSettings, require_labelled
 from .training import TRAINING_KEYS
 
 
+def is_own(dataset: Manifest, model: Model) -> bool:
+    """Whether this is the data set that the model was trained on, wherever that has moved."""
+    return dataset.split("train").fingerprint() == model.training_fingerprint
+
+
 def unseen_images(dataset: Manifest, model: Model, folder: Path, settings: DataSettings, notes: list[str]) -> ImageSet:
     """The test split, or all of a new data set that defines none; but never a patient whom the model was trained on.
 
-    The model knows its own data set by a fingerprint, wherever that has moved. Once the table has changed, it knows
-    the files that it was trained on from the record in its `folder`, which a packed copy lacks.
+    Once the table has changed, the model knows its training images from the record in its `folder`, which a packed
+    copy lacks.
     """
-    own = dataset.split("train").fingerprint() == model.training_fingerprint
-    manifest = require_labelled(dataset.split("test") if own else dataset.for_scoring(), "scored part")
-    size = model.classifier.image_size
+    scored = dataset.split("test") if is_own(dataset, model) else dataset.for_scoring()
+    manifest, size = require_labelled(scored, "scored part"), model.classifier.image_size
     images = load_images(manifest, model.preprocessing, size, settings.cache_dir, settings.skip_unreadable)
-    trained_on = np.load(folder / TRAINING_KEYS) if (folder / TRAINING_KEYS).exists() else []
-    patients = images.manifest.patients
-    seen = np.isin(patients, patients[np.isin(images.pixels.keys, trained_on)])
-    if seen.any():
-        notes.append(f"{seen.sum():,} images of {dataset.name} are of training patients, and were not scored.")
-        images = images.select(~seen)
-        require_labelled(images.manifest, "part that the model was not trained on")
-    return images
+    record = folder / TRAINING_KEYS
+    return without_training_patients(images, np.load(record), notes) if record.exists() else images
+
+
+def without_training_patients(images: ImageSet, training_marks: np.ndarray, notes: list[str]) -> ImageSet:
+    """Leave out each patient who has a training image, or a copy of one, and say so in `notes`."""
+    manifest = images.manifest
+    seen = np.isin(manifest.patients, manifest.patients[np.isin(images.marks(), training_marks).any(0)])
+    if not seen.any():
+        return images
+    if not np.isfinite(manifest.targets[~seen]).any():
+        raise InputError(f"All labelled images of {manifest.root} are of training patients. Give other data to score.")
+    notes.append(f"{seen.sum():,} of the {len(seen):,} images of {manifest.name} are of training patients: not scored.")
+    return images.select(~seen)

@@ -76,6 +76,8 @@ def bootstrap(result: Predictions, names: Sequence[str], settings: MetricSetting
             parts.append(np.array([[_scores(METRICS[name], cases) for name in names] for cases in resampled]))
     values = parts[0][:, :, 0, 0]  # a part is (labels, metrics, 3, 1 + its resamples)
     draws = np.concatenate([part[:, :, 1:, 1:] for part in parts], axis=-1)
+    if not result.patient_numbers.any():  # every resample of one patient is the same, which would look like certainty
+        draws.fill(np.nan)
     return {
         name: {label: Estimate(float(values[i, j]), draws[i, j]) for i, label in enumerate(result.labels)}
         for j, name in enumerate(names)

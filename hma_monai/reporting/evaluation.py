@@ -33,9 +33,9 @@ def write_evaluation(
         results=main,
         metrics=metrics,
         repeats=repeats,
-        subgroups=_write(output_dir / "subgroups.csv", subgroup_table(main, scoring)),
-        referral=_write(output_dir / "referral.csv", referral_table(main, scoring)),
-        detection=_write(output_dir / "ood_detection.csv", detection_table(main, settings)),
+        subgroups=write_table(output_dir / "subgroups.csv", subgroup_table(main, scoring)),
+        referral=write_table(output_dir / "referral.csv", referral_table(main, scoring)),
+        detection=write_table(output_dir / "ood_detection.csv", detection_table(main, settings)),
     )
     if settings.report:
         write_page(output_dir, provenance, evaluation_sections(findings, scoring))
@@ -50,11 +50,11 @@ def write_scores(output_dir: Path, results: Sequence[Predictions], scoring: Scor
         write_csv(output_dir / "repeat_predictions.csv", pd.concat(later))
     metrics, repeats = metric_tables(results, scoring)
     write_resamples(output_dir, metrics, results, scoring.settings)
-    return _write(output_dir / "metrics.csv", metrics), _write(output_dir / "repeats.csv", repeats)
+    return write_table(output_dir / "metrics.csv", metrics), write_table(output_dir / "repeats.csv", repeats)
 
 
-def _write(path: Path, table: pd.DataFrame) -> pd.DataFrame:
-    """Write `table` unless it is empty, and return what was written."""
+def write_table(path: Path, table: pd.DataFrame) -> pd.DataFrame:
+    """Write `table` without its resamples, unless it is empty, and return what was written."""
     table = table.drop(columns="estimate", errors="ignore")
     if len(table):
         write_csv(path, table)

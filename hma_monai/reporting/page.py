@@ -73,7 +73,7 @@ def write_page(output_dir: Path, provenance: Provenance, sections: Sequence[Sect
 
 
 def _provenance_section(provenance: Provenance) -> Section:
-    weights = {f"Weights of {name}": f"SHA-256 {sha256}" for name, sha256 in provenance.weights.items()}
+    weights = {f"{name} weights": f"SHA-256 {sha256}" for name, sha256 in provenance.weights.items()}
     software = f"hma-monai {__version__}, MONAI {version('monai')}, PyTorch {version('torch')}"
     blocks: list[Any] = [{**provenance.facts, **weights, "Software": software}]
     if rows := [[Cell(key), Cell(_shown(value))] for key, value in provenance.settings.items()]:

@@ -116,7 +116,8 @@ def _calibration(results: list[Predictions]) -> Section:
 def _prediction_sets(metrics: pd.DataFrame) -> Section:
     text = (
         "For each label, a conformal set holds the answers that cannot be ruled out: positive, negative or both. Its "
-        "coverage is promised only for images like the training images, so it may fall at another site."
+        "target coverage (see “How this was made”) is promised only for images like the training images, so it may "
+        "fall at another site. With too few labels to calibrate, every set holds both answers."
     )
     return Section("Prediction sets", [text, _means_table(metrics)] if len(metrics) else [])
 

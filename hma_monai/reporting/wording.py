@@ -30,6 +30,11 @@ def interval(row: Mapping[str, Any]) -> str:
     return "" if np.isnan(row["ci_low"]) else f"{row['ci_low']:.3f}–{row['ci_high']:.3f}"
 
 
+def with_interval(row: Mapping[str, Any]) -> str:
+    """Such as "0.563 (0.535–0.590)"."""
+    return f"{number(row['value'])} ({interval(row)})".removesuffix(" ()")
+
+
 def labels_covered(row: Mapping[str, Any]) -> str:
     """Such as "3 of 5 labels", for a mean that leaves some out; otherwise empty."""
     defined, undefined = row.get("n_labels"), row.get("n_undefined")

@@ -8,10 +8,9 @@ from typing import Any
 from ..core.bundles import run_bundle
 from ..core.errors import InputError
 from ..data.policy import TablePolicy
+from ..evaluation.model import BUNDLES
 from ..reporting.wording import counted
 from .settings import PRETRAINING, Method, Study
-
-_CLASSIFIERS = {"chest_xray": "chest_xray_classification", "fundus": "fundus_dr_classification"}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -91,7 +90,7 @@ def _evaluation(study: Study, method: Method, seed: int, needs: tuple[Run, ...])
         stage="evaluation",
         method=method,
         seed=seed,
-        bundle=_CLASSIFIERS[study.modality],
+        bundle=BUNDLES[study.modality],
         configs=("evaluate",),
         keys=study.evaluation | method.evaluation | _shared(study, method, seed, "evaluation") | inputs,
         needs=needs,

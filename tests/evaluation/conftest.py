@@ -28,6 +28,12 @@ def problem():
     return make
 
 
+@pytest.fixture
+def small_sngp(monkeypatch):
+    """For tests of the wiring, which need not wait for the eigenvectors of 1,024 random features."""
+    monkeypatch.setattr("hma_monai.evaluation.heads.sngp.RANDOM_FEATURES", 128)
+
+
 @pytest.fixture(scope="session")
 def backbone(tiny_backbone):
     return tiny_backbone(attention="softmax")

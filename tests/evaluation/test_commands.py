@@ -48,6 +48,13 @@ def test_the_bundle_commands(checkout, monkeypatch):
         runpy.run_module("monai.bundle", run_name="__main__")
         assert len(pd.read_csv(Path(command[command.index("--output_dir") + 1]) / "predictions.csv")) > 0
 
+    row = pd.read_csv("runs/predictions/predictions.csv").iloc[0]
+    Path("chest.png").symlink_to(checkout / "data/kermany" / row["image"])
+    (snippet,) = re.findall(r"```python(.*?)```", (ROOT / "docs/classifiers.md").read_text(), re.DOTALL)
+    Path("snippet.py").write_text(snippet)
+    prediction = runpy.run_path("snippet.py")["prediction"]
+    assert prediction.probabilities[0, 0].item() == pytest.approx(row["probability"], abs=1e-4)
+
 
 @pytest.mark.parametrize(("config", "ranks", "keys"), [("train", 2, {"epochs": 2}), ("evaluate", 3, {"repeats": 1})])
 def test_torchrun_gives_the_figures_of_one_process(checkout, run_chest, edited, tiny_backbone, config, ranks, keys):
@@ -77,6 +84,7 @@ def test_torchrun_gives_the_figures_of_one_process(checkout, run_chest, edited, 
     )
 
 
+@pytest.mark.usefixtures("small_sngp")
 def test_the_benchmarks(fundus_phantoms, tiny_backbone, capsys):
     script = runpy.run_path(str(ROOT / "scripts" / "benchmark_evaluation.py"))
     script["probe"](images=600, width=16, labels=2)

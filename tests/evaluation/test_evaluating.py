@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -25,10 +26,10 @@ def test_all_four_settings_in_one_run(run_chest, trained, tiny_backbone, chest_p
     assert means["label_fraction"].tolist()[2:] == [0.1, 0.01, 1]
     pd.testing.assert_frame_equal(predictions(folder, "setting == 'id'"), predictions(trained), check_dtype=False)
     assert predictions(folder, "setting == 'transfer'")["probability"].ne(predictions(trained)["probability"]).all()
-    assert "With 1% of the labels" in capsys.readouterr().out
+    assert re.search(r"With 1% of the labels, for \w+ \(\d of 2 repeats\)", capsys.readouterr().out)
 
 
-def test_another_site_is_scored_on_shared_labels_which_change_no_prediction(run_chest, edited):
+def test_another_site_is_scored_on_shared_labels_which_change_no_prediction(run_chest, edited, capsys):
     def site(name, flip):
         def edit(rows):
             return pd.DataFrame({"image": rows["image"], "effusion": rows["Pleural Effusion"] ^ flip, "Other": 1})
@@ -39,17 +40,21 @@ def test_another_site_is_scored_on_shared_labels_which_change_no_prediction(run_
     home, plain, flipped = (
         predictions(folder, f"dataset == '{name}'") for name in ("chest_xray_home", "plain", "flipped")
     )
-    assert set(plain["label"]) == {"Pleural Effusion"} and len(plain) == 240
+    assert set(plain["label"]) == {"Pleural Effusion"} and len(plain) == 72  # the rest are copies of training images
     assert plain["probability"].equals(flipped["probability"]) and plain["truth"].ne(flipped["truth"]).all()
     same = home.merge(plain, on=["image", "label"])
     np.testing.assert_allclose(same["probability_x"], same["probability_y"], atol=1e-3)
     assert len(same) == 72
+    assert "168 of the 240 images of plain are of training patients" in capsys.readouterr().out
 
 
-def test_a_trained_model_is_scored_as_it_is(run_chest, trained, chest_phantoms_elsewhere):
+def test_a_trained_model_is_scored_as_it_is(run_chest, trained, chest_phantoms_elsewhere, capsys):
     folder = run_chest("evaluate", model=trained, ood_dirs=chest_phantoms_elsewhere)
     pd.testing.assert_frame_equal(predictions(folder, "setting == 'id'"), predictions(trained), check_dtype=False)
-    new_site = predictions(run_chest("evaluate", model=trained, dataset_dir=chest_phantoms_elsewhere))
+    assert "not trained on this table" not in capsys.readouterr().out
+    spelt = "edema,effusion,atelectasis,cardiomegaly,consolidation"
+    new_site = predictions(run_chest("evaluate", model=trained, dataset_dir=chest_phantoms_elsewhere, labels=spelt))
+    assert "not trained on this table" in capsys.readouterr().out
     assert new_site["probability"].equals(predictions(folder, "setting == 'ood'")["probability"])
 
 
@@ -58,12 +63,9 @@ def test_a_model_is_never_scored_on_its_training_patients(run_chest, edited, tmp
     model = run_chest("train", dataset_dir=site, split_seed=3)
     test_images = set(predictions(model)["image"])
 
-    pd.read_csv(site / "labels.csv").assign(Edema=lambda rows: 1 - rows["Edema"]).to_csv(
-        tmp_path / "new.csv", index=False
-    )
-    shutil.copytree(site, tmp_path / "moved")
-    shutil.move(tmp_path / "new.csv", site / "labels.csv")
-    assert set(predictions(run_chest("evaluate", model=model, dataset_dir=site))["image"]) == test_images
+    relabelled = edited(lambda rows: rows.drop(columns="split").assign(Edema=1 - rows["Edema"]), "relabelled")
+    assert set(predictions(run_chest("evaluate", model=model, dataset_dir=relabelled))["image"]) == test_images
+    shutil.move(site, tmp_path / "moved")
     (model / TRAINING_KEYS).unlink()
     assert set(predictions(run_chest("evaluate", model=model, dataset_dir=tmp_path / "moved"))["image"]) == test_images
 
@@ -77,17 +79,18 @@ def test_a_model_keeps_the_meaning_of_its_label(tiny_backbone, fundus_phantoms, 
     run_bundle("fundus_dr_classification", "evaluate", model=tmp_path / "a", output_dir=tmp_path / "b", **keys)
     assert predictions(tmp_path / "b")["truth"].equals(predictions(tmp_path / "a")["truth"])
     assert predictions(tmp_path / "b")["truth"].sum() > load_manifest(fundus_phantoms).split("test").targets.sum()
+    assert "referable is grade 1 or above" in (tmp_path / "a" / "docs" / "README.md").read_text()
 
 
 def test_bad_input_is_refused_with_its_cause(run_chest, trained, backbone, fundus_phantoms, edited, tmp_path):
-    unsplit = edited(lambda rows: rows.drop(columns="split"), "unsplit")
+    seen = edited(lambda rows: rows[rows["split"] == "train"].head(5).drop(columns="split"))
     cases = {
         "'backbone' would do nothing": {"model": trained, "backbone": backbone},
         "scored on its own labels": {"model": trained, "labels": "Edema"},
         "none of the model's labels": {"ood_dirs": fundus_phantoms},
         "called 'test'": {"ood_dirs": [tmp_path / "a" / "test", tmp_path / "b" / "test"]},
         "label_fractions": {"label_fractions": [10]},
-        "are training images": {"dataset_dir": unsplit, "ood_dirs": unsplit},
+        "are of training patients": {"ood_dirs": seen},
         "no folder": {"ood_dirs": tmp_path / "nowhere"},
     }
     for message, keys in cases.items():

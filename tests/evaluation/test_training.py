@@ -59,6 +59,7 @@ def test_the_shared_files_name_no_path_image_or_patient(trained, chest_phantoms,
     ],
 )
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.usefixtures("small_sngp")
 def test_the_stored_module_and_its_trace_repeat_the_training_run(
     run_chest, tiny_backbone, chest_phantoms, head, attentions, ensemble
 ):

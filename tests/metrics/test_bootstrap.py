@@ -87,6 +87,11 @@ def test_the_result_depends_neither_on_row_order_nor_on_how_much_is_done_at_once
         np.testing.assert_allclose(parts[name]["a"].draws, whole[name]["a"].draws, atol=1e-12)
 
 
+def test_one_patient_gives_a_value_but_no_interval(simulate):
+    estimate = bootstrap(replace(simulate(20), patients=np.zeros(20)), ["nll"], QUICK)["nll"]["a"]
+    assert estimate.defined and np.isnan(estimate.interval()).all()
+
+
 def test_memory_does_not_grow_with_images_times_resamples(simulate):
     result = simulate(40_000)
     tracemalloc.start()

@@ -1,10 +1,9 @@
 """Linear heads: the tuned probe, and the thesis's ten epochs of SGD."""
 
-import math
-
 import torch
 from torch import Tensor
 
+from ...pretraining.schedules import cosine
 from ..spread import Spread
 from .base import Examples, Head, HeadSettings, blank_linear
 from .heteroscedastic import LabelNoise
@@ -75,7 +74,7 @@ def _descend(features: Tensor, examples: Examples, used: Tensor, settings: HeadS
     weights, biases = start.to(features.device).repeat(shape[0], 1, 1), features.new_zeros(shape)
     weight_velocity, bias_velocity = torch.zeros_like(weights), torch.zeros_like(biases)
     for epoch in range(settings.epochs):
-        rate = peak_rate * (1 + math.cos(math.pi * epoch / settings.epochs)) / 2
+        rate = cosine(peak_rate, 0, epoch / settings.epochs)
         for rows in torch.randperm(len(features), generator=generator).to(features.device).split(batch_size):
             batch, targets = features[rows], examples.targets[rows, None]
             known = targets.isfinite() & used[rows, :, None]
