@@ -111,7 +111,7 @@ def _stand_in_patients(root: Path, names: list[str], files: list[str]) -> np.nda
 
 
 def _read(path: Path) -> Table:
-    return read_table(path, [title for format in FORMATS for title in format.image_titles])
+    return read_table(path, [title for format in (OWN, *FORMATS) for title in format.image_titles])
 
 
 def _existing(path: str | Path) -> Path:

@@ -3,7 +3,7 @@
 import csv
 import io
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -69,14 +69,14 @@ class Table:
         raise InputError(f"{self.path} has no column '{titles[0]}'. Its columns are: {found}.")
 
 
-def read_table(path: Path, image_titles: Collection[str]) -> Table:
-    """The table in `path`. Its header is the row that has one of `image_titles`."""
-    wanted = {plain(title) for title in image_titles}
+def read_table(path: Path, titles: Sequence[str]) -> Table:
+    """The table in `path`. Its header is the row that has one of `titles`, of which the first is the usual."""
+    wanted = {plain(title) for title in titles}
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is over the limit of {MAX_BYTES / 1e9:g} GB")
         content = _sheet_as_csv(path, wanted) if path.suffix.lower() == ".xlsx" else path.read_bytes()
-        cells, lengths = _read_cells(content, wanted)
+        cells, lengths = _read_cells(content, wanted, titles[0])
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8' or as .xlsx.") from None
     except Exception as error:  # a damaged workbook can fail in almost any way
@@ -85,12 +85,12 @@ def read_table(path: Path, image_titles: Collection[str]) -> Table:
     return _tidy(path, cells, lengths)
 
 
-def _read_cells(content: bytes, wanted: set[str]) -> tuple[pd.DataFrame, np.ndarray]:
+def _read_cells(content: bytes, wanted: set[str], usual: str) -> tuple[pd.DataFrame, np.ndarray]:
     """Every cell from the header down, as text, indexed by row number; and how many cells each row really has."""
     if max(content.count(b"\n"), content.count(b"\r")) > MAX_ROWS + 1:
         raise ValueError(f"it is over the limit of {MAX_ROWS:,} rows")
     if not (header := _find_header(content, wanted)):
-        raise ValueError("no row names the columns. One of them must be called 'image'")
+        raise ValueError(f"no row names the columns. One of them must be called '{usual}'")
     delimiter, above, sample = header
     # As a category, a column of a few distinct texts takes a byte a cell. Columns of ids would only be slowed.
     columns = list(itertools.zip_longest(*sample))

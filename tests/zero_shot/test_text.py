@@ -63,7 +63,7 @@ def test_a_missing_encoder_or_extra_is_explained(quick, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="Cannot load the text encoder"):
         embed(["edema"], str(tmp_path))
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"pip install 'hma-monai\[text\]'"):
+    with pytest.raises(InputError, match="pip install transformers"):
         embed(["edema"], quick["text_encoder"])
 
 
