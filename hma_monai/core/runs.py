@@ -77,7 +77,7 @@ def _existing(folder: Path, names: Sequence[str]) -> list[str]:
 
 def _changes(earlier: Mapping[str, Any], now: Mapping[str, Any], kind: type[RunSettings]) -> list[str]:
     if earlier["kind"] != now["kind"]:
-        return [f"it is a {earlier['kind']} run, and this is a {now['kind']} run"]
+        return [f"the job: {earlier['kind']} then, {now['kind']} now"]
     # A key that a later release added had its default in the earlier run.
     defaults = json.loads(json.dumps({key: field.default for key, field in kind.model_fields.items()}, default=str))
     before = defaults | earlier["settings"] | earlier["inputs"]

@@ -108,7 +108,7 @@ def render_card(template: Path, /, **facts: Any) -> str:
 def read_description(folder: Path) -> dict[str, Any]:
     """Our entry in a stored bundle's metadata: `format_version`, `written_by`, `kind` and `spec`."""
     if not folder.is_dir():
-        raise InputError(f"There is no folder {folder}.")
+        raise InputError(f"There is no folder {folder}. Give the output_dir of a finished training run.")
     description = read_json(folder / METADATA).get("hma_monai") if (folder / METADATA).is_file() else None
     if description is None and (folder / CHECKPOINT).is_file():
         raise InputError(

@@ -146,5 +146,5 @@ def from_extra(module: str) -> Any:
         return import_module(module)
     except ImportError as error:
         raise InputError(
-            f"Zero-shot training needs {module.partition('.')[0]}. Install it with: pip install transformers scikit-learn"
+            f"Zero-shot training needs {module.partition('.')[0]}. Run: pip install transformers scikit-learn"
         ) from error

@@ -16,7 +16,7 @@ def run(folder, kind="training", data="abc", writes=True, **keys):
     [
         ({"seed": 1}, "seed: 0 then, 1 now"),
         ({"data": "xyz"}, "data: 'abc' then"),
-        ({"kind": "other"}, "a training run"),
+        ({"kind": "other"}, "training then"),
     ],
 )
 def test_another_run_is_refused_with_the_difference(tmp_path, change, message):
