@@ -7,11 +7,12 @@ import unicodedata
 from .names import plain
 
 UNCERTAIN = -1.0
+IGNORED = -2.0
 UNKNOWN = "unknown"
 _LABEL_WORDS = (
     dict.fromkeys(("yes", "y", "true", "pos", "positive", "present"), 1.0)
     | dict.fromkeys(("no", "n", "false", "neg", "negative", "absent"), 0.0)
-    | {"uncertain": UNCERTAIN, "": math.nan}
+    | {"uncertain": UNCERTAIN, "cannot tell": IGNORED, "": math.nan}
 )
 SPLIT_WORDS = (
     dict.fromkeys(("train", "training"), "train")
@@ -34,7 +35,7 @@ def is_label(text: str) -> bool:
 
 
 def label(text: str) -> float:
-    """1, 0, `UNCERTAIN`, or NaN for a blank."""
+    """1, 0, `UNCERTAIN`, `IGNORED`, or NaN for a blank."""
     if text.startswith("="):
         raise ValueError("is a formula without a result. Open the table in a spreadsheet, and save it again")
     if not is_label(text):

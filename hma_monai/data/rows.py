@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError
-from .cells import UNCERTAIN, UNKNOWN, patient_key
+from .cells import IGNORED, UNCERTAIN, UNKNOWN, patient_key
 from .manifest import Manifest
 from .names import REFERABLE, listing
 from .policy import TablePolicy
@@ -24,7 +24,7 @@ class Rows:
 
     images: np.ndarray
     labels: dict[str, np.ndarray]
-    """1, 0, `UNCERTAIN` or NaN for a blank; under `GRADE`, 0 to 4 or NaN."""
+    """1, 0, `UNCERTAIN`, `IGNORED` or NaN for a blank; under `GRADE`, 0 to 4 or NaN."""
     patients: np.ndarray | None = None
     splits: np.ndarray | None = None
     groups: dict[str, np.ndarray] = field(default_factory=dict)
@@ -135,6 +135,7 @@ def _targets(rows: Rows, policy: TablePolicy) -> tuple[tuple[str, ...], np.ndarr
     for name, values in rows.labels.items():
         if name != GRADE:
             decided = np.where(values == UNCERTAIN, _POLICY_VALUES[policy.uncertain], values)
+            decided[values == IGNORED] = np.nan
             columns[name] = np.where(np.isnan(values), _POLICY_VALUES[policy.blank], decided)
     if (grades := rows.labels.get(GRADE)) is not None:
         referable = np.where(np.isnan(grades), np.nan, grades >= policy.grade_threshold)
