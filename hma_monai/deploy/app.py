@@ -70,15 +70,13 @@ class _Predict(InferTask):
         rows = self._predict_upload(Path(image)) if uploaded else self.loop.predict(image)
         # idx, label and score are what MONAI Label's own classifiers return.
         prediction = [{"idx": index, "score": row["probability"], **row} for index, row in enumerate(rows)]
-        return None, {"prediction": prediction, "saved": self.loop.labels.labelled().get(image)}
+        return None, {"prediction": prediction, "saved": self.loop.labels.answers(image)}
 
     def _predict_upload(self, path: Path) -> list[Json]:
         try:
             return self.loop.predict_file(path)
         except UnreadableImage as error:
             raise UnreadableImage("the upload", error.reason) from None
-        finally:
-            path.unlink()
 
 
 class _Retrain(TrainTask):

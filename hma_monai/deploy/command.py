@@ -29,7 +29,7 @@ def label(
     Args:
         model: a classifier's output_dir, or a packed copy. It is only read.
         studies: a folder of images. They are only read.
-        output_dir: where labels and the retrained model are kept; by default `labelling` in the studies folder.
+        output_dir: a folder of its own for labels and the retrained model; by default `labelling` in the studies.
         host: by default 127.0.0.1. Any address but loopback needs a token in HMA_MONAI_TOKEN.
         port: by default 8000; 0 takes any free one.
         max_upload_mb: the largest request; by default 100.

@@ -16,7 +16,7 @@ from torch import Tensor
 from ..core import stored
 from ..core.distributed import say, select_device
 from ..core.errors import InputError
-from ..core.runs import claiming_output
+from ..core.runs import RECORD, claiming_output
 from ..core.settings import RunSettings, UserPath
 from ..data.images import read_picture
 from ..evaluation.features import extract_features
@@ -73,7 +73,8 @@ class Loop:
         for note in write_skipped(settings.output_dir, [images.manifest]):
             say(note)
         self.studies = Studies(images)
-        self.labels = labels.LabelStore(settings.output_dir, self.shipped.labels, self.studies.ids)
+        patients = dict(zip(self.studies.ids, self.studies.patients.tolist(), strict=True))
+        self.labels = labels.LabelStore(settings.output_dir, self.shipped.labels, settings.dataset_dir, patients)
         self.features = extract_features(classifier.encoders, images.pixels, self.device, settings.cache_dir)
         self.model_folder = settings.output_dir / MODELS / weights_hash(classifier.state_dict())[:12]
         """Where the retrained model is kept. Each shipped model has its own."""
@@ -90,7 +91,7 @@ class Loop:
 
     def predict(self, image: str) -> list[dict[str, Any]]:
         """For each label, what the bundle's `predictions.csv` would say of one of the studies."""
-        self.studies.path(image)
+        self.studies.require_unchanged(image)
         model, features = self.model, self._features_of([self.studies.row(image)])
         return _as_rows(model, model.classifier.readout.predict(features))
 
@@ -111,7 +112,7 @@ class Loop:
             return None if done[row] else self.studies.ids[row]
 
     def save_label(self, image: str, answers: Any) -> None:
-        self.studies.path(image)
+        self.studies.require_unchanged(image)
         self.labels.save(image, answers)
 
     def retrain(self) -> list[dict[str, Any]]:
@@ -128,25 +129,26 @@ class Loop:
             result = retrain(self.shipped.classifier.readout, self._features_of(rows), examples)
             served = self._ready(improved_model(self.shipped, result, examples))
             report = outcomes(result, self.shipped.labels, examples)
-            earlier = self.settings.model / TRAINING_KEYS
-            keys = [self.studies.pixels.keys[rows], *([np.load(earlier)] if earlier.exists() else [])]
-            save_improved(self.model_folder, served.model, report, np.concatenate(keys))
+            marks, earlier = self.studies.images.select(np.array(rows)).marks(), self.settings.model / TRAINING_KEYS
+            marks = np.append(marks, np.load(earlier)) if earlier.exists() else marks.ravel()
+            save_improved(self.model_folder, served.model, report, marks)
             self._served = served
             return report
 
     def picture(self, image: str) -> Image.Image:
-        picture = read_picture(self.studies.path(image), _LARGEST_SHOWN)
+        self.studies.require_unchanged(image)
+        picture = read_picture(self.studies.root / image, _LARGEST_SHOWN)
         picture.thumbnail((_LARGEST_SHOWN, _LARGEST_SHOWN))
         return picture
 
     @torch.no_grad()
     def attention(self, image: str) -> Image.Image:
         """Where the first backbone's heads look on average, over the pixels that it sees."""
-        row = self.studies.row(image)
-        pixels = self.studies.pixels[np.array([row])] / 255
+        chosen = self.studies.images.pixels.select([self.studies.row(image)])
+        pixels = chosen[:] / 255
         maps = self.shipped.classifier.encoders[0].network.attention_maps(pixels.to(self.device))[0].cpu()
         picture = as_picture(overlay(pixels[0], maps.mean(0)))
-        return picture.resize((max(1, round(picture.width * self.studies.pixels.aspects[row])), picture.height))
+        return picture.resize((max(1, round(picture.width * chosen.aspects[0])), picture.height))
 
     def _features_of(self, rows: list[int]) -> Features:
         return [member[rows] for member in self.features]
@@ -169,6 +171,9 @@ def open_loop(settings: LoopSettings) -> Iterator[Loop]:
         )
     if folder.is_relative_to(settings.model):
         raise InputError(f"{folder} is inside the model's folder, which is only read. Choose another --output_dir.")
+    # Among images or tables, our labels.csv would pass for the data set's own, and our run record would hide them.
+    if any(folder.glob("[!.]*")) and not (folder / RECORD).exists():
+        raise InputError(f"{folder} holds other files. Give a new or empty folder as --output_dir.")
     stored.read_description(settings.model)
     if not settings.dataset_dir.is_dir():
         raise InputError(f"There is no folder {settings.dataset_dir}. --studies takes a folder of images.")

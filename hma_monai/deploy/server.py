@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from sys import modules
@@ -71,8 +72,8 @@ def _build_api(loop: Loop, uploads: Path) -> FastAPI:
 
     app = apps[settings.MONAI_LABEL_APP_DIR + settings.MONAI_LABEL_STUDIES] = LabellingApp(loop, uploads)
     api.router.routes[:0] = [*_page_routes(loop).routes, *_training_routes(app).routes]
-    for kind in (InputError, json.JSONDecodeError, UnicodeDecodeError):
-        api.add_exception_handler(kind, _explain)
+    for kind in (InputError, json.JSONDecodeError, UnicodeDecodeError, Exception):
+        api.add_exception_handler(kind, partial(_explain, uploads))
     return api
 
 
@@ -123,9 +124,18 @@ def _training_routes(app: "LabellingApp") -> APIRouter:
     return router
 
 
-def _explain(request: Request, error: Exception) -> Response:
-    reason = str(error) if isinstance(error, InputError) else f"Labels and params must be JSON: {error}"
-    return JSONResponse({"detail": reason}, 404 if isinstance(error, NoSuchImage) else 400)
+async def _explain(uploads: Path, request: Request, error: Exception) -> Response:
+    """Also deletes the request's uploads, which MONAI Label does only after a success.
+
+    Its routes write and read an upload without yielding the event loop, so no other request is using one now.
+    """
+    for upload in filter(Path.is_file, uploads.iterdir()):
+        upload.unlink(missing_ok=True)
+    if isinstance(error, InputError):
+        return JSONResponse({"detail": str(error)}, 404 if isinstance(error, NoSuchImage) else 400)
+    if isinstance(error, json.JSONDecodeError | UnicodeDecodeError):
+        return JSONResponse({"detail": f"Labels and params must be JSON: {error}"}, 400)
+    return JSONResponse({"detail": "The server failed. Its terminal says why."}, 500)
 
 
 @contextmanager

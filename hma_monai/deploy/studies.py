@@ -26,7 +26,7 @@ class Studies:
     """Finds an image by its id, which is its path within the folder. No other text is ever taken for a path."""
 
     def __init__(self, images: ImageSet) -> None:
-        self.pixels, self.root = images.pixels, images.manifest.root
+        self.images, self.root = images, images.manifest.root
         self.ids: list[str] = images.manifest.images.tolist()
         self.patients = _patients(images.manifest)
         self._rows = {image: row for row, image in enumerate(self.ids)}
@@ -37,11 +37,10 @@ class Studies:
             raise NoSuchImage(f"The studies have no image '{image}'. New files are seen when the server starts.")
         return self._rows[image]
 
-    def path(self, image: str) -> Path:
-        """The image's file, which must still be the one that its features were made from."""
+    def require_unchanged(self, image: str) -> None:
+        """The image's file must still be the one that its features were made from."""
         if self._identities[self.row(image)] != _identity(self.root / image):
             raise InputError(f"{image} has changed or gone since the server started. Start the server again.")
-        return self.root / image
 
 
 def list_studies(folder: Path) -> Manifest:

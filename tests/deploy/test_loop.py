@@ -57,10 +57,22 @@ def test_predictions_are_the_bundles_before_and_after_retraining(site, trained, 
     assert contents(trained) == shipped
     assert {name: data for name, data in contents(studies).items() if not name.startswith("labelling/")} == images
     assert load_manifest(studies).format == "folder"  # our labels.csv does not pass for the folder's own
-    shutil.copy(studies / "labelling/labels.csv", studies)
-    table = load_manifest(studies).with_labels(loop.model.labels)
-    assert table.targets.tolist() == [[1 - answer for answer in truth[image].values()] for image in table.images]
-    assert len(table) == len(truth)
+
+
+def test_the_label_table_trains_where_it_lies_with_default_settings(site, train):
+    start, studies, truth = site
+    truth["=1+1.png"] = truth.pop("4.png")
+    (studies / "4.png").rename(studies / "=1+1.png")
+    truth["5.png"] |= {"Cardiomegaly": None}
+    with start() as loop:
+        for image, answers in truth.items():
+            loop.save_label(image, answers)
+    table = load_manifest(studies / "labelling/labels.csv").with_labels(loop.model.labels)
+    images = [image.removeprefix("../") for image in table.images]
+    assert sorted(images) == sorted(truth)
+    np.testing.assert_array_equal(table.targets, np.array([list(truth[image].values()) for image in images], float))
+    splits = pd.read_csv(train(dataset_dir=studies / "labelling/labels.csv") / "splits.csv", index_col="image")
+    assert splits.loc["../film.dcm", "patient"] == splits.loc["../IM0001", "patient"]
 
 
 def test_fundus_photographs(train, tiny_backbone, fundus_phantoms, fundus_phantoms_elsewhere, write_dicom, tmp_path):
@@ -106,6 +118,7 @@ def test_patients_come_from_dicom_headers_and_the_folders_table(site, write_dico
 
 def test_failed_training_keeps_the_old_model(site, monkeypatch, contents):
     start, _, truth = site
+    truth = dict(list(truth.items())[:16])
     with start() as loop:
         with pytest.raises(InputError, match="Label some images first"):
             loop.retrain()
@@ -137,8 +150,9 @@ def test_the_retrained_model_says_so_packs_and_is_not_scored_on_its_labels(site,
     assert b"NLL before" in files["docs/README.md"] and b"On the test split" not in files["docs/README.md"]
     assert not [name for name, data in files.items() if b"film.dcm" in data or b"pid-wv0042" in data]
 
-    pd.DataFrame(truth).T.rename_axis("image").to_csv(studies / "labels.csv")
-    keys = {"dataset_dir": studies, "output_dir": tmp_path / "scores", "report": False, "bootstrap_resamples": 20}
+    copy = shutil.copytree(studies, tmp_path / "copy")
+    pd.DataFrame(truth).T.rename_axis("image").to_csv(copy / "labels.csv")
+    keys = {"dataset_dir": copy, "output_dir": tmp_path / "scores", "report": False, "bootstrap_resamples": 20}
     run_bundle("chest_xray_classification", "evaluate", model=loop.model_folder, **keys)
     assert set(pd.read_csv(tmp_path / "scores/predictions.csv")["image"]) == set(list(truth)[40:])
 
@@ -169,18 +183,24 @@ def test_folders_that_cannot_be_used(site, trained, make_studies, tmp_path):
     refused("holds no trained model", model=tmp_path)
     refused("There is no folder", dataset_dir=tmp_path / "absent")
     refused("inside the model's folder", output_dir=trained / "labels")
+    for folder in (studies, studies.parent, studies / "ward 7"):
+        refused("holds other files", output_dir=folder)
     (studies / "broken.png").write_bytes(b"not a picture")
     refused("broken.png")
     with start(skip_unreadable=True) as loop:
         refused("Another run is writing")
-        label_all(loop, truth)
+        loop.save_label("4.png", truth["4.png"])
         loop.retrain()
     assert "broken.png" in (studies / "labelling/skipped.csv").read_text()
     refused("Give the model that you started with", model=loop.model_folder)
     refused("a different run", dataset_dir=make_studies()[0])
     moved = studies.rename(tmp_path / "moved")
     with start(dataset_dir=moved, output_dir=moved / "labelling", skip_unreadable=True) as loop:
-        assert len(loop.labels.labelled()) == len(truth)
+        assert loop.labels.labelled() == {"4.png": truth["4.png"]}
+
+
+def open_store(folder, names, images):
+    return LabelStore(folder, names, folder.parent, {image: image for image in images})
 
 
 @pytest.mark.parametrize(
@@ -194,30 +214,39 @@ def test_folders_that_cannot_be_used(site, trained, make_studies, tmp_path):
     ],
 )
 def test_a_bad_label_is_refused_and_the_old_one_kept(given, message, tmp_path):
-    store = LabelStore(tmp_path, ["Edema", "Mass"], ["a.png"])
+    store = open_store(tmp_path, ["Edema", "Mass"], ["a.png"])
     store.save("a.png", {"Edema": False, "Mass": None})
     with pytest.raises(InputError, match=message):
         store.save("a.png", given)
-    assert LabelStore(tmp_path, ["Edema", "Mass"], ["a.png"]).labelled() == {"a.png": {"Edema": 0, "Mass": None}}
+    assert open_store(tmp_path, ["Edema", "Mass"], ["a.png"]).labelled() == {"a.png": {"Edema": 0, "Mass": None}}
 
 
 def test_labels_outlast_a_model_with_other_labels(tmp_path):
     images = ["=a.png", "b.png", "c.png"]
-    first = LabelStore(tmp_path, ["Edema"], images)
+    first = open_store(tmp_path, ["Edema"], images)
     for image, answer in zip(images, (1, None, 0), strict=True):
         first.save(image, {"Edema": answer})
     first.remove("c.png")
-    second = LabelStore(tmp_path, ["Edema", "Mass"], images)
-    assert second.labelled() == {}
+    second = open_store(tmp_path, ["Edema", "Mass"], images)
+    assert second.labelled() == {} and second.answers("=a.png") == {"Edema": 1}
     assert second.examples()[0] == ["=a.png"]
     np.testing.assert_array_equal(second.examples()[1], [[1, np.nan]])
-    LabelStore(tmp_path, ["Mass"], images).save("b.png", {"Mass": 1})
-    assert (tmp_path / "labels.csv").read_text() == "image,Edema,Mass\n'=a.png,1,-1\nb.png,-1,1\n"
+    open_store(tmp_path, ["Mass"], images).save("b.png", {"Mass": 1})
+    table = "image,Edema,Mass\n../=a.png,1,cannot tell\n../b.png,cannot tell,1\n"
+    assert (tmp_path / "labels.csv").read_text() == table
+
+
+def test_labels_outlast_their_images_absence(tmp_path, capsys):
+    open_store(tmp_path, ["Edema"], ["a.png"]).save("a.png", {"Edema": 1})
+    open_store(tmp_path, ["Edema"], ["b.png"]).save("b.png", {"Edema": 0})
+    assert "a.png.json" in capsys.readouterr().out
+    assert len(open_store(tmp_path, ["Edema"], ["a.png", "b.png"]).labelled()) == 2
+    assert not capsys.readouterr().out
 
 
 def test_labels_saved_at_once_are_all_kept(tmp_path):
     images = [f"{number}.png" for number in range(24)]
-    store = LabelStore(tmp_path, ["Edema"], images)
+    store = open_store(tmp_path, ["Edema"], images)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda image: store.save(image, {"Edema": 1}), images))
-    assert set(pd.read_csv(tmp_path / "labels.csv")["image"]) == set(images)
+    assert set(pd.read_csv(tmp_path / "labels.csv")["image"]) == {f"../{image}" for image in images}

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 
 from hma_monai import InputError
+from hma_monai.core.files import write_json
 from hma_monai.deploy.command import label
 from hma_monai.deploy.loop import LoopSettings, open_loop
 
@@ -45,6 +46,9 @@ def test_the_whole_loop_and_a_kill(trained, make_studies, bundle_predictions, tm
     """One test, because starting the server is most of its cost."""
     studies, truth = make_studies()
     (tmp_path / "temporary").mkdir()
+    settings = LoopSettings.parse({"model": trained, "dataset_dir": studies, "output_dir": studies / "labelling"})
+    with open_loop(settings) as loop:  # as a model with only one of the labels leaves it
+        write_json(loop.labels.path(next(iter(truth))), {"Cardiomegaly": None})
     with running(trained, studies, tmp_path / "temporary") as url:
         assert url.startswith("http://127.0.0.1:")
         site = SimpleNamespace(url=url, studies=studies, truth=truth, scratch=tmp_path)
@@ -52,13 +56,12 @@ def test_the_whole_loop_and_a_kill(trained, make_studies, bundle_predictions, tm
         check_predictions(site, bundle_predictions(trained, studies))
         bundle = go_round_with_the_client(site)
         check_predictions(site, bundle_predictions(bundle, studies))
-        assert not list((tmp_path / "temporary").glob("hma-monai-*/*.png"))
         browser = shutil.which("chromium") or shutil.which("chromium-browser")
         if browser:
             go_round_in_a_browser(site, browser)
+        assert not list((tmp_path / "temporary").glob("hma-monai-*/*.*"))
         served, completed = scores(site, "4.png"), client(site).info()["datastore"]["completed"]
 
-    settings = LoopSettings.parse({"model": trained, "dataset_dir": studies, "output_dir": studies / "labelling"})
     with open_loop(settings) as restarted:
         assert len(restarted.labels.labelled()) == completed >= 40
         np.testing.assert_allclose([row["probability"] for row in restarted.predict("4.png")], served, atol=1e-6)
@@ -118,6 +121,9 @@ def check_guards(site):
         (site.scratch / "noise.png").write_bytes(bytes(size))
         with refused(message):
             scores(site, "", file=str(site.scratch / "noise.png"))
+    with refused("Did you mean 'classifier'"):
+        client(site).infer("clasifier", "", {}, file=str(site.scratch / "noise.png"))
+    assert not list((site.scratch / "temporary").glob("hma-monai-*/*.*"))
 
 
 @contextmanager
@@ -144,6 +150,8 @@ def go_round_with_the_client(site):
     before = scores(site, "4.png")
     for _ in range(40):
         image = client(site).next_sample("epistemic", {})["id"]
+        if image == next(iter(site.truth)):  # which is left half labelled, for the page
+            image = client(site).next_sample("epistemic", {})["id"]
         answers = {name: 1 - answer for name, answer in site.truth[image].items()}  # so that the model must change
         submit(site, image, json.dumps(answers))
     assert json.loads(Path(client(site).download_label(image, "final")).read_text()) == answers
@@ -171,8 +179,15 @@ def go_round_in_a_browser(site, browser):
             expect(page.locator("body")).to_have_attribute("aria-busy", "false")
 
         page.goto(site.url)
+        page.evaluate("image => sessionStorage.image = image", odd_image)
         page.fill("#token", TOKEN)
         press("Enter")
+        expect(page.locator("#name")).to_have_text(odd_image)
+        assert odd_label in page.inner_text("#answers") and page.locator("b, i").count() == 0
+        assert page.locator("td button").all_inner_texts()[0] == "cannot tell"  # not the model's suggestion
+        press("n")
+        if page.inner_text("#name") == odd_image:  # it may also be the most uncertain one
+            press("n")
         expect(page.locator("#progress")).to_have_text(f"40 of {len(site.truth)} labelled")
         expect(page.locator("#attention")).to_be_visible()
         image = page.inner_text("#name")
@@ -195,10 +210,8 @@ def go_round_in_a_browser(site, browser):
         press("r")
         assert "held-out NLL" in page.inner_text("#status") and "on 41 images" in page.inner_text("#model")
 
-        page.evaluate("image => sessionStorage.image = image", odd_image)
         page.reload()
-        expect(page.locator("#name")).to_contain_text(odd_image)
-        assert odd_label in page.inner_text("#answers") and page.locator("b, i").count() == 0
+        expect(page.locator("#name")).to_have_text(f"{image} (labelled)")
         assert not errors and all(url.removeprefix("blob:").startswith(site.url) for url in requests)
 
 

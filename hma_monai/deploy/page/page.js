@@ -3,16 +3,13 @@
 const $ = (id) => document.getElementById(id);
 const WORDS = new Map([[1, "yes"], [0, "no"], [null, "cannot tell"]]);
 const earlier = [];
-let shown = null; // { image, prediction, answers }
+let shown = null; // { image, prediction, given }, where `given` maps labels to a person's answers
 
 async function call(method, route, query = {}, body = undefined) {
   const headers = sessionStorage.token ? { Authorization: `Bearer ${sessionStorage.token}` } : {};
   const response = await fetch(`${route}?${new URLSearchParams(query)}`, { method, headers, body });
   $("login").hidden = response.status !== 401;
-  if (!response.ok) {
-    const problem = await response.json().catch(() => ({ detail: "The server failed. Its terminal says why." }));
-    throw new Error(problem.detail);
-  }
+  if (!response.ok) throw new Error((await response.json()).detail);
   return response.headers.get("content-type") === "image/png" ? response.blob() : response.json();
 }
 
@@ -61,12 +58,10 @@ async function show(image) {
     call("POST", "infer/classifier", { image, output: "json" }),
     call("GET", "view/image", { image }),
   ]);
-  // The likelier answer is suggested. The operating threshold is for screening, and says yes far more often.
-  const suggestion = ({ score }) => (score === null ? null : Number(score >= 0.5));
   await showPicture("image", picture);
-  shown = { image, prediction, answers: prediction.map((row) => (saved ? saved[row.label] : suggestion(row))) };
+  shown = { image, prediction, given: new Map(Object.entries(saved)) };
   sessionStorage.image = image;
-  $("name").textContent = saved ? `${image} (labelled)` : image;
+  $("name").textContent = prediction.every(({ label }) => shown.given.has(label)) ? `${image} (labelled)` : image;
   $("novel").hidden = !prediction[0].novel;
   showAnswers();
   showAttention(image);
@@ -81,10 +76,18 @@ async function showAttention(image) {
   $("attention").style.visibility = "visible";
 }
 
+// Where no person has answered, the likelier answer is suggested. The operating threshold is for screening, and says
+// yes far more often.
+function answerTo({ label, score }) {
+  if (shown.given.has(label)) return shown.given.get(label);
+  return score === null ? null : Number(score >= 0.5);
+}
+
 function showAnswers() {
   const rows = shown.prediction.map(({ label, score, model_uncertainty }, index) => {
-    const button = element("button", WORDS.get(shown.answers[index]));
-    button.value = shown.answers[index];
+    const answer = answerTo({ label, score });
+    const button = element("button", WORDS.get(answer));
+    button.value = answer;
     button.onclick = (event) => turn(index, event.shiftKey);
     return element(
       "tr",
@@ -99,8 +102,9 @@ function showAnswers() {
 }
 
 function turn(index, cannotTell) {
-  if (!shown || index >= shown.answers.length) return;
-  shown.answers[index] = cannotTell ? null : Number(!shown.answers[index]);
+  const row = shown?.prediction[index];
+  if (!row) return;
+  shown.given.set(row.label, cannotTell ? null : Number(!answerTo(row)));
   showAnswers();
 }
 
@@ -118,10 +122,11 @@ async function back() {
 
 async function accept() {
   if (!shown) return;
-  const answers = Object.fromEntries(shown.prediction.map(({ label }, index) => [label, shown.answers[index]]));
+  const answers = Object.fromEntries(shown.prediction.map((row) => [row.label, answerTo(row)]));
   const form = new FormData();
   form.append("label", new Blob([JSON.stringify(answers)]), "label.json");
   await call("PUT", "datastore/label", { image: shown.image }, form);
+  shown.given = new Map(Object.entries(answers)); // the last image stays on show
   await Promise.all([showInfo(), next()]);
 }
 
