@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hma_monai import InputError
-from hma_monai.core.files import replacing, save_tensors, write_csv
+from hma_monai.core.files import replacing, save_tensors, write_csv, write_text
 
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_nothing_behind(tmp_path):
@@ -31,6 +31,11 @@ def test_a_write_that_the_system_cuts_short_is_explained(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert not list(tmp_path.iterdir())
+
+
+def test_the_longest_name_that_the_system_allows_can_be_written(tmp_path):
+    write_text(tmp_path / ("x" * 250 + ".json"), "whole")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"]
 
 
 def test_text_stays_text_and_numbers_stay_numbers(tmp_path):
