@@ -38,8 +38,8 @@ def settings_class(bundle: str, config: str) -> type[Settings]:
 
 
 def row(key: str, field: FieldInfo) -> str:
-    default = "required" if field.is_required() else ""
-    if not (default or field.default_factory or field.default is None):
+    default = "required" if field.is_required() and key != "bundle_root" else ""  # the workflow supplies that one
+    if not (field.is_required() or field.default_factory or field.default is None):
         default = f"`{json.dumps(field.default, default=str)}`"
     meaning = " ".join((field.description or "").split())
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
