@@ -28,7 +28,7 @@ def map_images(
     This stays in fp32 on a GPU too, so that a model gives the same probabilities wherever it is run.
     """
     rows = np.arange(len(images))[my_share(len(images))]
-    size = 256 if device.type == "cuda" else 8  # on a CPU, activations that fit its cache are the fastest
+    size = 256 if device.type == "cuda" else 8  # small enough for a CPU's cache
     batches = [rows[start : start + size] for start in range(0, len(rows), size)]
     result = torch.empty(0)
     with tqdm(total=len(rows), desc=progress, unit="image", delay=1, disable=not progress or rank() > 0) as bar:

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from ..core.settings import Settings
 
-# Measured on a CPU: larger micro-batches take more memory and are no faster.
+# This gives ViT-S micro-batches of 4 on a CPU. Smaller ones save little memory and are slower.
 _CPU_ACTIVATION_BYTES = 1.0e9
 _USABLE_GPU_SHARE = 0.6
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
@@ -24,7 +24,7 @@ class ExecutionSettings(Settings):
     compile: bool | None = None
     """Use `torch.compile`; by default on a GPU only."""
     cuda_graphs: bool = False
-    """Replay the compiled step as a CUDA graph, which helps when micro-batches are small."""
+    """Replay the compiled step as a CUDA graph, which may help when micro-batches are small."""
 
 
 @dataclass(frozen=True, kw_only=True)
