@@ -39,6 +39,7 @@ class ConsoleHandler:
             mininterval=1,
             disable=rank() > 0,
         )
+        trainer.add_event_handler(Events.TERMINATE, lambda: self.bar.close())  # before the run's closing words
         trainer.on_exit.callback(self.bar.close)
 
     def _advance(self) -> None:
