@@ -4,8 +4,8 @@ from pathlib import Path
 
 from .core.bundles import run_bundle
 from .data.phantoms import write_phantoms
+from .evaluation.model import BUNDLES
 
-_CLASSIFIERS = {"chest_xray": "chest_xray_classification", "fundus": "fundus_dr_classification"}
 _NOTICE = "These images are synthetic phantoms. The scores show that the tool works, and say nothing about patients."
 
 
@@ -19,7 +19,7 @@ def demo(output_dir: str = "runs/demo", images: int = 1000, epochs: int = 10) ->
     """
     root = Path(str(output_dir))
     print(_NOTICE)
-    for modality, classifier in _CLASSIFIERS.items():
+    for modality, classifier in BUNDLES.items():
         folder = root / modality
         print(f"\n== {modality}: drawing phantoms")
         home = write_phantoms(folder / "home", modality, images=images)
@@ -35,4 +35,4 @@ def demo(output_dir: str = "runs/demo", images: int = 1000, epochs: int = 10) ->
             classifier, "evaluate", **common, output_dir=folder / "evaluation", backbone=backbone, ood_dirs=[elsewhere]
         )
     print(f"\n{_NOTICE}\nOpen the reports:")
-    print("\n".join(f"  {(root / modality / 'evaluation' / 'report.html').resolve()}" for modality in _CLASSIFIERS))
+    print("\n".join(f"  {(root / modality / 'evaluation' / 'report.html').resolve()}" for modality in BUNDLES))

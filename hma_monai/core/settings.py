@@ -82,6 +82,10 @@ class Settings(BaseModel):
         """These settings narrowed to one of their base classes."""
         return kind.model_validate({name: getattr(self, name) for name in kind.model_fields})
 
+    def stated(self, kind: type["Settings"]) -> dict[str, Any]:
+        """Those keys of a base class that the user gave. They override what a stored model brings along."""
+        return self.model_dump(include=self.model_fields_set & kind.model_fields.keys())
+
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_bare_flag(cls, value: Any, info: ValidationInfo) -> Any:

@@ -18,7 +18,7 @@ from ..core.distributed import say, select_device
 from ..core.errors import InputError
 from ..core.runs import RECORD, claiming_output
 from ..core.settings import RunSettings, UserPath
-from ..data.images import read_picture
+from ..data.images import as_picture, read_picture
 from ..evaluation.features import extract_features
 from ..evaluation.heads.base import Examples
 from ..evaluation.images import load_images, write_skipped
@@ -27,7 +27,7 @@ from ..evaluation.readout import Features, Prediction, Readout
 from ..evaluation.results import unscored
 from ..evaluation.training import TRAINING_KEYS
 from ..networks.weights import weights_hash
-from ..pretraining.overlays import as_picture, overlay
+from ..pretraining.overlays import overlay
 from ..reporting.predictions import prediction_table
 from ..transforms.preprocessing import prepare
 from . import labels
@@ -147,7 +147,7 @@ class Loop:
         chosen = self.studies.images.pixels.select([self.studies.row(image)])
         pixels = chosen[:] / 255
         maps = self.shipped.classifier.encoders[0].network.attention_maps(pixels.to(self.device))[0].cpu()
-        picture = as_picture(overlay(pixels[0], maps.mean(0)))
+        picture = as_picture(overlay(pixels[0], maps.mean(0)).numpy())
         return picture.resize((max(1, round(picture.width * chosen.aspects[0])), picture.height))
 
     def _features_of(self, rows: list[int]) -> Features:

@@ -80,5 +80,4 @@ def _preprocessing(backbone: Backbone, settings: BackboneSettings) -> Preprocess
     if theirs and theirs["modality"] != settings.modality:
         say(f"A backbone was pretrained on {theirs['modality']} images; here it is given {settings.modality} images.")
         theirs = {}
-    stated = settings.model_dump(include=settings.model_fields_set & Preprocessing.model_fields.keys())
-    return Preprocessing.parse(theirs | stated)
+    return Preprocessing.parse(theirs | settings.stated(Preprocessing))

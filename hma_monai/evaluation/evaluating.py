@@ -127,8 +127,7 @@ class ClassifierEvaluator:
         classifier = model.classifier.to(self.device)
         if settings.labels and set(map(label_key, settings.labels)) != set(map(label_key, model.labels)):
             raise InputError(f"'model' is scored on its own labels ({', '.join(model.labels)}). Leave out --labels.")
-        stated = settings.model_dump(include=settings.model_fields_set & TablePolicy.model_fields.keys())
-        policy = TablePolicy.parse({**model.table_policy, **stated})
+        policy = TablePolicy.parse({**model.table_policy, **settings.stated(TablePolicy)})
         paths = [settings.dataset_dir, *settings.ood_dirs]
         datasets = [load_for_scoring(path, model.labels, policy) for path in paths]
         sha256 = weights_hash(classifier.state_dict())

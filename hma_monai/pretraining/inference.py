@@ -52,8 +52,7 @@ class Embedder:
             raise InputError("This bundle has no weights of its own. Add --backbone with a pretraining output_dir.")
         stated = {"heads": settings.backbone_heads} if settings.backbone_heads else {}
         backbone = load_backbone(settings.backbone or settings.bundle_root, stated)
-        given = settings.model_dump(include=settings.model_fields_set & Preprocessing.model_fields.keys())
-        preprocessing = Preprocessing.parse((backbone.preprocessing or {}) | given)
+        preprocessing = Preprocessing.parse((backbone.preprocessing or {}) | settings.stated(Preprocessing))
         network = backbone.network.to(device)
         inputs = {"images": dataset.fingerprint(), "weights": backbone.sha256}
         with claiming_output(settings, "embedding", inputs, ["embeddings.npz", "attention"]):

@@ -6,6 +6,8 @@ from matplotlib import colormaps
 from PIL import Image
 from torch import Tensor
 
+from ..data.images import as_picture
+
 _OPACITY = 0.6
 
 
@@ -18,8 +20,4 @@ def overlay(image: Tensor, attention: Tensor) -> Tensor:
 
 def attention_strip(image: Tensor, maps: Tensor) -> Image.Image:
     """The image and, to its right, an overlay for each head of `maps` (heads, rows, columns)."""
-    return as_picture(torch.cat([image.expand(3, -1, -1), *(overlay(image, head) for head in maps)], 2))
-
-
-def as_picture(image: Tensor) -> Image.Image:
-    return Image.fromarray((image * 255).round().byte().permute(1, 2, 0).numpy())
+    return as_picture(torch.cat([image.expand(3, -1, -1), *(overlay(image, head) for head in maps)], 2).numpy())

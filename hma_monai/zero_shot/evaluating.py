@@ -93,7 +93,7 @@ def _score_model(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]
     assert settings.model is not None
     model, folder = load_zero_shot(settings.model), settings.output_dir
     classifier, notes = cast(ZeroShotClassifier, model.classifier), [*model.notes, _FEWER_RIVALS]
-    stated = settings.model_dump(include=settings.model_fields_set & TablePolicy.model_fields.keys())
+    stated = settings.stated(TablePolicy)
     table = load_for_scoring(settings.dataset_dir, model.labels, TablePolicy.parse({**model.table_policy, **stated}))
     dataset, sha256 = with_columns(table, model.labels), weights_hash(classifier.state_dict())
     inputs = {"data": dataset.fingerprint(), "weights": sha256}
