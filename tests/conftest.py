@@ -79,7 +79,8 @@ def tiny_backbone(tmp_path_factory):
         spec = {"architecture": network.architecture.model_dump(), "preprocessing": {"modality": modality}}
         folder = tmp_path_factory.mktemp("backbone")
         stored = StoredBundle(kind="backbone", spec=spec, weights=network.state_dict())
-        write_bundle(folder, stored, template="hma_dino_pretraining", inference={}, metadata={}, card="# Untrained\n")
+        unused = {"network": {}, "image_shape": (1, 1), "output": {}, "card": "# Untrained\n"}
+        write_bundle(folder, stored, template="hma_dino_pretraining", **unused)
         return folder
 
     return make

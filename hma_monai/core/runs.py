@@ -15,7 +15,7 @@ from .files import explaining_write_errors, read_json, write_json
 from .settings import RunSettings
 
 RECORD = "run.json"
-_NOTES = ["splits.csv", "skipped.csv"]
+SPLITS, SKIPPED = "splits.csv", "skipped.csv"
 """Any run may write these before it has a result. They are ours to replace only in a folder that we have used."""
 
 
@@ -52,7 +52,7 @@ def _claim(settings: RunSettings, record: dict[str, Any], held: ExitStack) -> No
     except Timeout:
         raise InputError(f"Another run is writing to {folder}. Wait for it, or choose another output_dir.") from None
     if not (folder / RECORD).exists():
-        if found := _existing(folder, record["writes"] + _NOTES):
+        if found := _existing(folder, [*record["writes"], SPLITS, SKIPPED]):
             raise InputError(
                 f"{folder} already holds {found[0]}, which this run would overwrite. Choose another output_dir."
             )

@@ -39,36 +39,41 @@ def write_bundle(
     stored: StoredBundle,
     *,
     template: str,
-    inference: Mapping[str, Any],
-    metadata: Mapping[str, Any],
+    network: Mapping[str, Any],
+    image_shape: tuple[int, int],
+    output: Mapping[str, Any],
     card: str,
 ) -> None:
     """Make `folder` a complete MONAI bundle.
 
     Args:
         template: the shipped bundle whose licence, metadata and inference config are the starting point.
-        inference: top-level items to replace in the inference config, so that `network_def` and `preprocessing`
-            stand on their own: MONAI's export commands and MONAI Label build them without our settings.
-        metadata: top-level items to replace in the metadata, such as `network_data_format`.
+        network: the inference config's `network_def`. Like its `preprocessing`, it must stand on its own: MONAI's
+            export commands and MONAI Label build both without our settings.
+        image_shape: the channels and the side of the network's input.
+        output: the metadata's description of its output, from `vector_output`.
         card: the model card, in Markdown.
     """
-    source = BUNDLES / template
+    source, (channels, size) = BUNDLES / template, image_shape
+    preprocessing = {"_target_": "hma_monai.build_preprocessing", "size": size, **stored.spec["preprocessing"]}
+    inference = {"network_def": network, "preprocessing": preprocessing}
+    data_format = {"inputs": {"image": _image_input(channels, size)}, "outputs": {"pred": output}}
     for name in _COPIED:
         with replacing(folder / name) as partial:
             shutil.copyfile(source / name, partial)
     write_text(folder / CARD, card)
-    write_json(folder / INFERENCE, read_json(source / INFERENCE) | dict(inference))
+    write_json(folder / INFERENCE, read_json(source / INFERENCE) | inference)
     save_tensors(folder / WEIGHTS, {name: tensor.detach().cpu().clone() for name, tensor in stored.weights.items()})
     ours = {"format_version": FORMAT_VERSION, "written_by": __version__, "kind": stored.kind, "spec": stored.spec}
     versions = {
         f"{name}_version": version(package).partition("+")[0]
         for name, package in (("monai", "monai"), ("pytorch", "torch"), ("numpy", "numpy"))
     }
-    # The metadata goes last: it is what marks the folder as a bundle.
-    write_json(folder / METADATA, read_json(source / METADATA) | versions | dict(metadata) | {"hma_monai": ours})
+    metadata = read_json(source / METADATA) | versions | {"network_data_format": data_format, "hma_monai": ours}
+    write_json(folder / METADATA, metadata)  # last, as it is what marks the folder as a bundle
 
 
-def image_input(channels: int, size: int) -> dict[str, Any]:
+def _image_input(channels: int, size: int) -> dict[str, Any]:
     """The metadata's `network_data_format.inputs.image`: one channel for chest X-rays, three for the fundus."""
     return {
         "type": "image",

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, did_you_mean
-from ..core.files import fingerprint, write_csv
+from ..core.files import fingerprint
 from .names import label_key, listing
 
 SPLITS = ("train", "valid", "test")
@@ -117,9 +117,3 @@ class Manifest:
         for column in (self.images, self.patients, self.splits):
             digest.update("\0".join(column.tolist()).encode())
         return fingerprint(self.labels, digest.hexdigest())
-
-    def save_splits(self, path: Path) -> None:
-        """Write each image's patient and split. Skipped images follow, with the split "skipped"."""
-        used = pd.DataFrame({"image": self.images, "patient": self.patients, "split": self.splits})
-        skipped = pd.DataFrame({"image": list(self.skipped), "patient": "", "split": "skipped"})
-        write_csv(path, pd.concat([used, skipped]) if self.skipped else used)

@@ -5,14 +5,15 @@ import os
 import signal
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from tqdm import tqdm
 
 from ..core.errors import InputError
+from ..core.prefetch import map_ahead
 from .images import UnreadableImage
 
 T = TypeVar("T")
@@ -24,17 +25,12 @@ def map_files(work: Callable[[str], T], paths: Sequence[str], progress: str) -> 
     """`work(path)` for each path in order, or the error for a file that cannot be read."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     step = max(1, min(_MOST_PER_TASK, len(paths) // (4 * cores)))
-    starts = range(0, len(paths), step)
-    pending: deque[Future[list[T | UnreadableImage]]] = deque()
+    tasks = (paths[start : start + step] for start in range(0, len(paths), step))
     with _pool(cores, len(paths)) as pool, tqdm(total=len(paths), desc=progress, unit="image", delay=1) as bar:
         try:
-            for start in starts:
-                pending.append(pool.submit(_attempt, work, paths[start : start + step]))
-                # Results wait in memory for their turn, so only a few tasks run ahead.
-                while len(pending) > (0 if start == starts[-1] else 2 * cores):
-                    results = pending.popleft().result()
-                    bar.update(len(results))
-                    yield from results
+            for results in map_ahead(pool, partial(_attempt, work), tasks, 2 * cores):
+                bar.update(len(results))
+                yield from results
         except BrokenExecutor:
             raise InputError(
                 f"A decoder crashed or ran out of memory at or soon after {paths[bar.n]}. "

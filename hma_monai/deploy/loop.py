@@ -19,9 +19,10 @@ from ..core.errors import InputError
 from ..core.runs import RECORD, claiming_output
 from ..core.settings import RunSettings, UserPath
 from ..data.images import as_picture, read_picture
+from ..data.records import write_skipped
 from ..evaluation.features import extract_features
 from ..evaluation.heads.base import Examples
-from ..evaluation.images import load_images, write_skipped
+from ..evaluation.images import load_images
 from ..evaluation.model import Model, load_model
 from ..evaluation.readout import Features, Prediction, Readout
 from ..evaluation.results import unscored

@@ -9,11 +9,12 @@ from pydantic import Field, PositiveInt, model_validator
 
 from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
-from ..core.runs import claiming_output
+from ..core.runs import SKIPPED, SPLITS, claiming_output
 from ..core.settings import Many, Source, UserPath
 from ..data.manifest import Manifest
 from ..data.names import label_key
 from ..data.policy import TablePolicy
+from ..data.records import pretraining_notes, write_skipped, write_splits
 from ..data.splits import patient_subset
 from ..metrics.predictions import Predictions, Provenance
 from ..networks.weights import weights_hash
@@ -23,12 +24,12 @@ from ..reporting.wording import percent
 from .backbones import Backbones, BackboneSettings, load_backbones
 from .describing import fit_notes, label_facts, label_notes, training_facts
 from .features import extract_features
-from .images import SKIPPED, ImageSet, load_images, write_skipped
+from .images import ImageSet, load_images
 from .learner import Fit, FitSettings, Learner
 from .model import TITLES, load_model
 from .results import scored
 from .tables import load_for_scoring, load_labelled, require_labelled
-from .training import SPLITS, TrainingSettings, load_splits, save_splits
+from .training import TrainingSettings, load_splits
 from .unseen import is_own, unseen_images, without_training_patients
 
 _ONLY_FOR_FITTING = {
@@ -90,6 +91,8 @@ class ClassifierEvaluator:
             elsewhere = self._elsewhere(others, backbones, images.split("train"))
             self.notes += write_skipped(settings.output_dir, [part.manifest for part in (images, *elsewhere)])
             learner, test = self._learner(backbones, images), images.split("test")
+            sources = [*settings.backbone, *settings.transfer_backbone]
+            self.notes += pretraining_notes(sources, [part.manifest for part in (test, *elsewhere)])
             fit = learner.fit(seed=settings.seed)
             self.notes += fit_notes(fit, dataset.labels)
             results = [_score(learner, fit, test, setting="id")]
@@ -97,7 +100,7 @@ class ClassifierEvaluator:
             results += self._semi_supervised(learner, test)
             if transfer:
                 results.append(self._transfer(transfer, dataset))
-            on_main_rank(lambda: save_splits(settings.output_dir, dataset, images.manifest))
+            write_splits(settings.output_dir, dataset, images.manifest.skipped)
             facts = label_facts(dataset.labels, settings)
             facts |= training_facts(learner.training.manifest, backbones, settings, settings.seed)
             hashes = backbones.named_hashes("Backbone") | (transfer.named_hashes("Transfer") if transfer else {})
@@ -136,7 +139,7 @@ class ClassifierEvaluator:
         with self._claim(datasets, {"model": sha256}):
             sets = [unseen_images(dataset, model, settings.model, settings, self.notes) for dataset in datasets]
             self.notes += [*model.notes, *write_skipped(settings.output_dir, [images.manifest for images in sets])]
-            on_main_rank(lambda: sets[0].manifest.save_splits(settings.output_dir / SPLITS))
+            write_splits(settings.output_dir, sets[0].manifest, {})
             results = []
             for index, images in enumerate(sets):
                 features = extract_features(classifier.encoders, images.pixels, self.device, settings.cache_dir)

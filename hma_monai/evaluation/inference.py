@@ -11,14 +11,15 @@ from ..core import stored
 from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
 from ..core.files import write_csv
-from ..core.runs import claiming_output
+from ..core.runs import SKIPPED, claiming_output
 from ..core.settings import RunSettings, UserPath
 from ..data.manifest import Manifest
+from ..data.records import write_skipped
 from ..networks.weights import weights_hash
 from ..reporting.predictions import prediction_table
 from ..reporting.wording import counted
 from .features import extract_features
-from .images import SKIPPED, load_images, write_skipped
+from .images import load_images
 from .model import CLASSIFIER, Model, load_model
 from .readout import Features, Prediction
 from .results import unscored

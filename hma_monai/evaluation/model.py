@@ -89,23 +89,13 @@ def save_model(
         "facts": dict(model.facts),
         "notes": list(model.notes),
     }
-    formats = {
-        "inputs": {"image": stored.image_input(model.preprocessing.channels, classifier.image_size)},
-        "outputs": {"pred": stored.vector_output("classes", len(labels), labels, (0, 1))},
-    }
     stored.write_bundle(
         folder,
         stored.StoredBundle(kind=storage.kind, spec=spec, weights=classifier.state_dict()),
         template=storage.bundles[model.preprocessing.modality],
-        inference={
-            "network_def": {"_target_": f"hma_monai.{storage.build.__name__}", **spec["network"]},
-            "preprocessing": {
-                "_target_": "hma_monai.build_preprocessing",
-                "size": classifier.image_size,
-                **preprocessing,
-            },
-        },
-        metadata={"network_data_format": formats},
+        network={"_target_": f"hma_monai.{storage.build.__name__}", **spec["network"]},
+        image_shape=(model.preprocessing.channels, classifier.image_size),
+        output=stored.vector_output("classes", len(labels), labels, (0, 1)),
         card=stored.render_card(_CARD, model=model, storage=storage, scores=scores),
     )
 

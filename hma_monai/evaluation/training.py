@@ -1,7 +1,6 @@
 """The classifier bundles' `train`: fit, score on the test split, and leave a complete bundle."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +10,10 @@ from ..core import stored
 from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
 from ..core.files import replacing
-from ..core.runs import claiming_output
+from ..core.runs import SKIPPED, SPLITS, claiming_output
 from ..data.manifest import Manifest
 from ..data.policy import TablePolicy
+from ..data.records import pretraining_notes, write_skipped, write_splits
 from ..metrics.predictions import Provenance
 from ..metrics.scores import METRICS, auprc, auroc, ece, nll
 from ..metrics.settings import MetricSettings
@@ -22,13 +22,12 @@ from ..reporting.evaluation import EVALUATION_FILES, write_evaluation
 from ..reporting.wording import number, with_interval
 from .backbones import Backbones, BackboneSettings, load_backbones
 from .describing import fit_notes, label_facts, size_of, training_facts
-from .images import SKIPPED, ImageSet, load_images, write_skipped
+from .images import ImageSet, load_images
 from .learner import Fit, FitSettings, Learner
 from .model import TITLES, Model, require_storable, save_model
 from .results import scored
 from .tables import DataSettings
 
-SPLITS = "splits.csv"
 TRAINING_KEYS = "training_images.npy"
 """The `marks` of the training images, so that they are never scored. Like `SPLITS`, no part of a shared bundle."""
 _CARD_METRICS = {"auroc": auroc, "auprc": auprc, "ece": ece, "nll": nll}
@@ -67,7 +66,11 @@ class ClassifierTrainer:
                 | training_facts(training.manifest, backbones, settings, settings.seed),
                 notes=tuple(fit_notes(fit, dataset.labels)),
             )
-            notes = (*model.notes, *write_skipped(folder, [images.manifest]))
+            notes = (
+                *model.notes,
+                *write_skipped(folder, [images.manifest]),
+                *pretraining_notes(settings.backbone, [test.manifest]),
+            )
             scores = _held_out_scores(fit, training.manifest)
             if np.isfinite(test.manifest.targets).any():
                 result = scored(
@@ -85,7 +88,7 @@ class ClassifierTrainer:
                 scores = {
                     f"On the test split ({size_of(test.manifest)}), with 95% intervals:": card_cells(metrics)
                 } | scores
-            on_main_rank(lambda: save_splits(folder, dataset, images.manifest))
+            write_splits(folder, dataset, images.manifest.skipped)
             on_main_rank(lambda: save_training_keys(folder, training))
             on_main_rank(lambda: save_model(folder, model, scores))
         say("\n".join([*notes, f"The classifier is in {folder}"]))
@@ -98,10 +101,6 @@ def load_splits(dataset: Manifest, backbones: Backbones, settings: DataSettings)
     return load_images(
         used, backbones.preprocessing, backbones.image_size, settings.cache_dir, settings.skip_unreadable
     )
-
-
-def save_splits(folder: Path, dataset: Manifest, readable: Manifest) -> None:
-    replace(dataset.excluding(readable.skipped), skipped=readable.skipped).save_splits(folder / SPLITS)
 
 
 def save_training_keys(folder: Path, training: ImageSet) -> None:

@@ -13,6 +13,7 @@ from ..core import stored
 from ..core.distributed import on_main_rank, say, sum_over_ranks, world_size
 from ..core.errors import InputError
 from ..core.files import save_tensors
+from ..core.runs import SPLITS
 from ..networks.weights import load_strictly
 from ..transforms.preprocessing import Preprocessing
 from .progress import Progress
@@ -44,7 +45,7 @@ class CheckpointHandler:
         if content["images"] != trainer.dataset.readable_fingerprint:
             raise InputError(
                 f"The images that can be read are no longer those on which {self.path} was trained. "
-                f"Restore the files; {self.path.with_name('splits.csv')} lists those that were used."
+                f"Restore the files; {self.path.with_name(SPLITS)} lists those that were used."
             )
         load_strictly(trainer.dino.student, content["student"], self.path)
         load_strictly(trainer.dino.teacher, content["teacher"], self.path)

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from ..core.errors import InputError
 from ..core.files import fingerprint
+from ..core.stored import CHECKPOINT
 from ..data.cache import Pixels
 from ..data.datasets import load_manifest
 from ..data.manifest import Manifest
 from ..data.policy import TablePolicy
-from ..transforms.preprocessing import Preprocessing, cached_pixels
+from ..transforms.preprocessing import Preprocessing, cached_pixels, look_like_fundus
 from .settings import PretrainingSettings
 
 
@@ -24,6 +25,12 @@ class PretrainingData:
             raise InputError(
                 f"{settings.dataset_dir} has {len(self.listed)} images in its training split, and pretraining needs "
                 "at least 2. Validation and test images are never pretrained on."
+            )
+        is_new = not (settings.output_dir / CHECKPOINT).exists()
+        if is_new and settings.modality == "chest_xray" and look_like_fundus(self.listed):
+            raise InputError(
+                f"The images in {settings.dataset_dir} are red, as fundus photographs are, and the modality "
+                "chest_xray would turn them grey. Add --modality fundus."
             )
 
     @property
@@ -46,9 +53,6 @@ class PretrainingData:
     def readable_fingerprint(self) -> str:
         """Of the images that remain under `skip_unreadable`. The schedule and the shuffle depend on these."""
         return self.manifest.with_labels(()).fingerprint()
-
-    def save_splits(self, path: Path) -> None:
-        self.all_splits.without(self.manifest.skipped, allowed=True).save_splits(path)
 
     @cached_property
     def _decoded(self) -> tuple[Manifest, Pixels]:

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from ignite.engine import Events
 
+from ..core import stored
 from ..core.distributed import on_main_rank, say
-from ..core.stored import CARD, METADATA, WEIGHTS, StoredBundle, image_input, render_card, vector_output, write_bundle
 from ..networks.weights import weights_hash
 from ..transforms.preprocessing import Preprocessing
 from .trainer import DinoEvents, DinoTrainer
@@ -21,48 +21,40 @@ class BundleHandler:
 
 def withdraw_backbone(trainer: DinoTrainer) -> None:
     """A run that goes on must not offer the weights of an earlier stop as its result. The checkpoint has them."""
-    for name in (METADATA, WEIGHTS, CARD):
+    for name in (stored.METADATA, stored.WEIGHTS, stored.CARD):
         (trainer.settings.output_dir / name).unlink(missing_ok=True)
 
 
 def write_backbone(trainer: DinoTrainer) -> None:
-    if all((trainer.settings.output_dir / name).exists() for name in (METADATA, WEIGHTS)):
-        say(f"There is nothing left to train. The backbone is in {trainer.settings.output_dir}")
+    settings, backbone, folder = trainer.settings, trainer.dino.teacher_backbone, trainer.settings.output_dir
+    if all((folder / name).exists() for name in stored.BUNDLE_FILES):
+        say(f"There is nothing left to train. The backbone is in {folder}")
         return
     trainer.progress.require_finite()
-    settings, backbone = trainer.settings, trainer.dino.teacher_backbone
-    architecture, preprocessing = backbone.architecture.model_dump(), settings.part(Preprocessing).model_dump()
-    weights = backbone.state_dict()
-    embedding = vector_output("embedding", settings.width, ["the first value of the CLS token"])
-    write_bundle(
-        settings.output_dir,
-        StoredBundle(
-            kind="backbone", spec={"architecture": architecture, "preprocessing": preprocessing}, weights=weights
-        ),
+    architecture = backbone.architecture.model_dump()
+    spec = {"architecture": architecture, "preprocessing": settings.part(Preprocessing).model_dump()}
+    stored.write_bundle(
+        folder,
+        stored.StoredBundle(kind="backbone", spec=spec, weights=backbone.state_dict()),
         template=BUNDLE,
-        inference={
-            "network_def": {"_target_": "hma_monai.build_backbone", **architecture},
-            "preprocessing": {
-                "_target_": "hma_monai.build_preprocessing",
-                "size": settings.image_size,
-                **preprocessing,
-            },
-        },
-        metadata={
-            "network_data_format": {
-                "inputs": {"image": image_input(settings.channels, settings.image_size)},
-                "outputs": {"pred": embedding},
-            }
-        },
-        card=render_card(
-            Path(__file__).with_name("card.md.jinja"),
-            settings=settings,
-            schedule=trainer.schedule,
-            progress=trainer.progress,
-            data_format=trainer.dataset.manifest.format,
-            patients=len(set(trainer.dataset.manifest.patients.tolist())),
-            initial_sha256=trainer.initial_sha256,
-            sha256=weights_hash(weights),
-        ),
+        network={"_target_": "hma_monai.build_backbone", **architecture},
+        image_shape=(settings.channels, settings.image_size),
+        output=stored.vector_output("embedding", settings.width, ["the first value of the CLS token"]),
+        card=_card(trainer),
     )
-    say(f"The backbone after step {trainer.progress.step:,} of {trainer.schedule.steps:,} is in {settings.output_dir}")
+    say(f"The backbone after step {trainer.progress.step:,} of {trainer.schedule.steps:,} is in {folder}")
+
+
+def _card(trainer: DinoTrainer) -> str:
+    if (existing := trainer.settings.output_dir / stored.CARD).exists():  # the user may have edited it
+        return existing.read_text(encoding="utf-8")
+    return stored.render_card(
+        Path(__file__).with_name("card.md.jinja"),
+        settings=trainer.settings,
+        schedule=trainer.schedule,
+        progress=trainer.progress,
+        data_format=trainer.dataset.manifest.format,
+        patients=len(set(trainer.dataset.manifest.patients.tolist())),
+        initial_sha256=trainer.initial_sha256,
+        sha256=weights_hash(trainer.dino.teacher_backbone.state_dict()),
+    )

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
-import pandas as pd
 import torch
 from monai.inferers import Inferer
 from pydantic import Field, NonNegativeInt
 
 from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
-from ..core.files import replacing, write_csv
+from ..core.files import replacing
 from ..core.runs import claiming_output
 from ..core.settings import RunSettings, Source, UserPath
 from ..data.cache import Pixels
 from ..data.manifest import Manifest
+from ..data.records import write_skipped
 from ..networks.batches import map_images
 from ..networks.vit import VisionTransformer
 from ..networks.weights import load_backbone
@@ -26,7 +26,7 @@ from .overlays import attention_strip
 
 
 class EmbeddingSettings(Preprocessing, RunSettings):
-    incidental: ClassVar[frozenset[str]] = RunSettings.incidental | {"bundle_root"}
+    incidental: ClassVar[frozenset[str]] = RunSettings.incidental | {"bundle_root", "attention_images"}
 
     bundle_root: UserPath
     """The bundle; by default the one that holds the config."""
@@ -60,7 +60,9 @@ class Embedder:
             manifest, pixels = cached_pixels(dataset, preprocessing, size, settings.cache_dir, settings.skip_unreadable)
             features = map_images(partial(self.inferer, network=network.features), pixels, device, "Embedding")
             on_main_rank(lambda: self._write(settings, manifest, pixels, features, network))
-        say(f"Embeddings of {len(manifest):,} images, and attention overlays, are in {settings.output_dir}")
+            notes = write_skipped(settings.output_dir, [manifest])
+        done = f"Embeddings of {len(manifest):,} images, and attention overlays, are in {settings.output_dir}"
+        say("\n".join([*notes, done]))
         return settings.output_dir
 
     @torch.no_grad()
@@ -75,8 +77,6 @@ class Embedder:
         folder = settings.output_dir
         with replacing(folder / "embeddings.npz") as path:
             np.savez(path, images=np.array(manifest.images.tolist()), embeddings=features.numpy())
-        if manifest.skipped:
-            write_csv(folder / "skipped.csv", pd.DataFrame(manifest.skipped.items(), columns=["image", "reason"]))
         for row, name in enumerate(manifest.images[: settings.attention_images]):
             image = pixels[np.array([row])] / 255
             maps = network.attention_maps(image.to(network.cls_token.device)).cpu()

@@ -12,10 +12,11 @@ from monai.engines import Trainer
 from torch import Tensor
 
 from ..core import stored
-from ..core.distributed import gather, my_share, on_main_rank, say, select_device, world_size
+from ..core.distributed import gather, my_share, say, select_device, world_size
 from ..core.errors import InputError
 from ..core.prefetch import prefetched
 from ..core.runs import claiming_output
+from ..data.records import write_pretrained_on, write_splits
 from ..networks.architecture import Architecture
 from ..networks.vit import VisionTransformer
 from ..networks.weights import start_from
@@ -88,8 +89,9 @@ class DinoTrainer(Trainer):
         ):
             self._prepare(backbone)
             self.fire_event(DinoEvents.PREPARED)
-            on_main_rank(lambda: self.dataset.save_splits(self.settings.output_dir / "splits.csv"))
+            write_splits(self.settings.output_dir, self.dataset.all_splits, self.dataset.manifest.skipped)
             if self.progress.step < self.last_step:
+                write_pretrained_on(self.settings.output_dir, self.dataset.manifest)
                 self._announce()
                 self.state.epoch_length = self.schedule.steps_per_epoch
                 self.state.iteration, self.state.epoch = self.progress.step, len(self.progress.epochs)

@@ -1,16 +1,17 @@
 """From a file to the square pixels that a network sees. The cache and the MONAI transforms share this one path."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageStat
 
 from ..core.files import fingerprint
 from ..core.settings import Settings
 from ..data.cache import Pixels, PixelStore, Prepared
-from ..data.images import read_picture
+from ..data.images import UnreadableImage, read_picture
 from ..data.manifest import Manifest
 from .fundus import FundusContrast, square_fundus
 
@@ -22,6 +23,7 @@ PIXELS_VERSION = 1
 """Raise this with any change to the pixels that a file gives, so that no cache serves the old ones."""
 _OVERSAMPLING = 2
 """A JPEG is decoded at no less than this many times the final size, which leaves the antialiasing to the resize."""
+_FUNDUS_RED_OVER_BLUE = 1.3  # X-rays are grey, or blue where film was photographed
 
 
 class Preprocessing(Settings):
@@ -78,3 +80,13 @@ def cached_pixels(
     pixels, reasons = store.fetch(manifest.paths())
     unreadable = {str(manifest.images[row]): reason for row, reason in reasons.items()}
     return manifest.without(unreadable, allowed=skip_unreadable), pixels
+
+
+def look_like_fundus(images: Manifest, sample: int = 7) -> bool:
+    """Whether most of a `sample` of the images are far redder than blue."""
+    red = []
+    for path in images.select(slice(None, None, 1 + len(images) // sample)).paths():
+        with suppress(UnreadableImage):  # the cache reports these, all at once
+            means = ImageStat.Stat(read_picture(path, at_least=64)).mean
+            red.append(means[0] > _FUNDUS_RED_OVER_BLUE * means[-1])
+    return sum(red) > len(red) / 2

@@ -6,11 +6,11 @@ import pandas as pd
 from pydantic import model_validator
 
 from ..core.distributed import say, select_device
-from ..core.runs import claiming_output
+from ..core.runs import SKIPPED, claiming_output
 from ..core.settings import RunSettings, UserPath
 from ..data.policy import TablePolicy
+from ..data.records import write_skipped
 from ..evaluation.features import extract_features
-from ..evaluation.images import SKIPPED, write_skipped
 from ..evaluation.tables import load_for_scoring, require_labelled
 from ..evaluation.unseen import unseen_images
 from ..metrics.predictions import Provenance

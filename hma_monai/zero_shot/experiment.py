@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from ..core.distributed import select_device
-from ..core.runs import claiming_output
+from ..core.runs import SKIPPED, SPLITS, claiming_output
+from ..data.records import write_skipped, write_splits
 from ..evaluation.backbones import BackboneSettings, load_backbones
 from ..evaluation.describing import label_notes, training_facts
 from ..evaluation.features import extract_features
-from ..evaluation.images import SKIPPED, write_skipped
 from ..evaluation.learner import FitSettings
-from ..evaluation.training import SPLITS, load_splits, save_splits
+from ..evaluation.training import load_splits
 from ..metrics.predictions import Provenance
 from ..reporting.evaluation import write_table
 from .model import TITLE
@@ -51,7 +51,7 @@ class Experiment:
         with claiming_output(settings, kind, inputs, [*writes, *RESULT_FILES, SPLITS, SKIPPED]):
             self.images = load_splits(dataset.select(protocol_rows(dataset, settings.no_finding)), backbones, settings)
             self.skipped = write_skipped(settings.output_dir, [self.images.manifest])
-            save_splits(settings.output_dir, dataset, self.images.manifest)
+            write_splits(settings.output_dir, dataset, self.images.manifest.skipped)
             features = extract_features(
                 backbones.encoders, self.images.pixels, self.device, settings.cache_dir, with_passes=False
             )

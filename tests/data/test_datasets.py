@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hma_monai import InputError
 from hma_monai.data.datasets import list_images, load_manifest, survey
 from hma_monai.data.policy import TablePolicy
+from hma_monai.data.records import write_splits
 from hma_monai.data.splits import made_splits, patient_folds, patient_subset
 
 STRAYS = dict.fromkeys([".DS_Store", "._a.png", "Thumbs.db", "README.txt", "__MACOSX/a.png", "._labels.csv"], "x")
@@ -77,7 +78,7 @@ def test_skipped_images_are_recorded_and_names_stay_text(dataset, tmp_path):
     folder = dataset({"labels.csv": "image,patient,split\n=a.png,@1,train\nb.png,2,test"}, ["=a.png"])
     manifest = load_manifest(folder, TablePolicy(skip_unreadable=True))
     assert manifest.skipped == {"b.png": "no such file (labels.csv, row 3)"}
-    manifest.split("train").save_splits(tmp_path / "splits.csv")
+    write_splits(tmp_path, manifest.split("train"), {})
     assert (tmp_path / "splits.csv").read_text() == "image,patient,split\n'=a.png,'@1,train\nb.png,,skipped\n"
 
 

@@ -140,6 +140,33 @@ def test_a_plain_folder_of_fundus_photographs_needs_no_labels(pretrain, fundus_p
     assert load_backbone(run.folder).preprocessing["modality"] == "fundus"
 
 
+def test_fundus_photographs_are_not_pretrained_in_grey_by_mistake(pretrain, fundus_phantoms, run):
+    with pytest.raises(InputError, match="--modality fundus"):
+        pretrain(run.folder, dataset_dir=fundus_phantoms)
+    assert not run.folder.exists()
+
+
+@pytest.mark.parametrize("config", ["train", "evaluate"])
+def test_a_report_tells_of_test_images_that_were_pretrained_on(pretrain, reference, chest_phantoms, tmp_path, config):
+    on_everything = pretrain(dataset_dir=chest_phantoms / "images", max_steps=1)
+    count = len((chest_phantoms / "test_list.txt").read_text().split())
+    keys = {"dataset_dir": chest_phantoms, "bootstrap_resamples": 100, "labels": "Cardiomegaly"}
+    keys |= {"label_fractions": []} if config == "evaluate" else {}
+    for run in (on_everything, reference):
+        folder = tmp_path / run.folder.name
+        run_bundle("chest_xray_classification", config, **keys, backbone=run.folder, output_dir=folder)
+        assert (f"{count} of the {count} scored" in (folder / "report.html").read_text()) == (run is on_everything)
+
+
+def test_the_same_command_restores_a_lost_licence_and_keeps_an_edited_card(pretrain, tmp_path):
+    pretrain(tmp_path, max_steps=1)
+    (tmp_path / "LICENSE").unlink()
+    (tmp_path / "docs" / "README.md").write_text("Our own words.")
+    pretrain(tmp_path, max_steps=1)
+    assert all((tmp_path / name).is_file() for name in BUNDLE_FILES)
+    assert (tmp_path / "docs" / "README.md").read_text() == "Our own words."
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
