@@ -39,9 +39,10 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def my_share(count: int) -> slice:
-    """This rank's part of `count` items. The parts are in rank order, unpadded, and differ by at most one."""
-    return slice(count * rank() // world_size(), count * (rank() + 1) // world_size())
+def my_share(count: int, unit: int = 1) -> slice:
+    """This rank's part of `count` items. The parts are in rank order, unpadded, and differ by at most one `unit`."""
+    start, stop = (unit * (count // unit * place // world_size()) for place in (rank(), rank() + 1))
+    return slice(start, stop)
 
 
 def sum_over_ranks(tensor: torch.Tensor) -> torch.Tensor:

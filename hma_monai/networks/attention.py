@@ -12,7 +12,8 @@ from numpy.random import Generator
 from torch import Tensor, nn
 
 from .architecture import Architecture
-from .noise import can_skip
+from .linear import Linear, linear
+from .noise import is_eager_cpu
 
 
 class Attention(nn.Module):
@@ -26,8 +27,8 @@ class Attention(nn.Module):
         self.architecture = architecture
         self.heads = architecture.heads
         self.head_width = architecture.width // architecture.heads
-        self.qkv = nn.Linear(architecture.width, 3 * architecture.width)
-        self.proj = nn.Linear(architecture.width, architecture.width)
+        self.qkv = Linear(architecture.width, 3 * architecture.width)
+        self.proj = Linear(architecture.width, architecture.width)
 
     def weights(self, q: Tensor, k: Tensor, rng: Generator | None) -> Tensor:
         """(batch, heads, queries, keys): how much each query takes from each key."""
@@ -46,7 +47,7 @@ class Attention(nn.Module):
         proj = self.proj.weight.unflatten(1, (self.heads, self.head_width))
         if head_scale is not None:
             proj = proj * head_scale[:, None]
-            if can_skip(x) and not head_scale.all():
+            if is_eager_cpu(x) and not head_scale.all():
                 kept = head_scale.nonzero()[:, 0]
                 weight, bias, proj = (tensor.index_select(1, kept) for tensor in (weight, bias, proj))
         if cls_only and self.rows_are_independent:
@@ -54,7 +55,7 @@ class Attention(nn.Module):
         else:
             q, k, v = _project(x, weight, bias)
         out = self.attend(q, k, v, rng).transpose(1, 2).flatten(2)
-        return F.linear(out[:, :1] if cls_only else out, proj.flatten(1), self.proj.bias)
+        return linear(out[:, :1] if cls_only else out, proj.flatten(1), self.proj.bias)
 
     def cls_weights(self, x: Tensor) -> Tensor:
         """(batch, heads, tokens): where the CLS token looks, without noise."""
@@ -76,7 +77,7 @@ class Attention(nn.Module):
 
 def _project(x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
     """With `weight` of (parts, heads, head width, width): that many tensors of (batch, heads, tokens, head width)."""
-    parts = F.linear(x, weight.flatten(0, 2), bias.flatten()).unflatten(2, tuple(bias.shape)).unbind(2)
+    parts = linear(x, weight.flatten(0, 2), bias.flatten()).unflatten(2, tuple(bias.shape)).unbind(2)
     return tuple(part.transpose(1, 2) for part in parts)
 
 

@@ -1,9 +1,12 @@
 """DINO's projection head."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .linear import Linear, linear
 from .vit import initialise_linear
 
 
@@ -13,7 +16,7 @@ class DinoHead(nn.Module):
     def __init__(self, width: int, hidden: int, bottleneck: int, prototypes: int) -> None:
         super().__init__()
         self.mlp = nn.Sequential(
-            nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, hidden), nn.GELU(), nn.Linear(hidden, bottleneck)
+            Linear(width, hidden), nn.GELU(), Linear(hidden, hidden), nn.GELU(), Linear(hidden, bottleneck)
         )
         self.mlp.apply(initialise_linear)
         bound = bottleneck**-0.5  # nn.Linear's default, which DINO keeps for this layer
@@ -22,4 +25,19 @@ class DinoHead(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """(…, width) to (…, prototypes)."""
         # Dividing the few outputs by the prototypes' lengths is cheaper than normalising the large matrix.
-        return F.linear(F.normalize(self.mlp(x), dim=-1), self.prototypes) / self.prototypes.norm(dim=1)
+        return linear(F.normalize(self.mlp(x), dim=-1), self.prototypes) / _RowLengths.apply(self.prototypes)
+
+
+class _RowLengths(torch.autograd.Function):
+    """``matrix.norm(dim=1)``. Its gradient takes one pass over the matrix, where torch's takes three."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor) -> Tensor:
+        lengths = matrix.norm(dim=1)
+        ctx.save_for_backward(matrix, lengths)
+        return lengths
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        matrix, lengths = ctx.saved_tensors
+        return matrix * (gradient / lengths)[:, None]

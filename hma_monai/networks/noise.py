@@ -56,6 +56,6 @@ def prediction_noise(architecture: Architecture, passes: int, seed: int = 0) -> 
     ]
 
 
-def can_skip(tensor: Tensor) -> bool:
-    """Whether to leave out work that would be multiplied by zero. A GPU or a compiler gains more from fixed shapes."""
+def is_eager_cpu(tensor: Tensor) -> bool:
+    """Only here does it pay to leave out work that is multiplied by zero: a GPU or a compiler wants fixed shapes."""
     return tensor.device.type == "cpu" and not (torch.compiler.is_compiling() or torch.jit.is_tracing())

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from .architecture import Architecture
 from .attention import VARIANTS
-from .noise import NO_NOISE, Noise, can_skip
+from .linear import Linear, linear
+from .noise import NO_NOISE, Noise, is_eager_cpu
 from .tracing import Traceable
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -44,7 +45,7 @@ class PatchEmbedding(nn.Module):
         size = self.patch_size
         rows, columns = images.shape[2] // size, images.shape[3] // size
         patches = images[:, :, : rows * size, : columns * size].unflatten(3, (-1, size)).unflatten(2, (-1, size))
-        return F.linear(patches.permute(0, 2, 4, 1, 3, 5).flatten(3), weight.flatten(1), bias)
+        return linear(patches.permute(0, 2, 4, 1, 3, 5).flatten(3), weight.flatten(1), bias)
 
 
 class Block(nn.Module):
@@ -54,9 +55,7 @@ class Block(nn.Module):
         self.norm1 = nn.LayerNorm(width, eps=1e-6)
         self.attn = VARIANTS[architecture.attention](architecture)
         self.norm2 = nn.LayerNorm(width, eps=1e-6)
-        self.mlp = nn.Sequential(
-            OrderedDict(fc1=nn.Linear(width, 4 * width), act=nn.GELU(), fc2=nn.Linear(4 * width, width))
-        )
+        self.mlp = nn.Sequential(OrderedDict(fc1=Linear(width, 4 * width), act=nn.GELU(), fc2=Linear(4 * width, width)))
 
     def forward(
         self,
@@ -81,7 +80,7 @@ def _add_branch(stream: Tensor, branch: Callable[[Tensor], Tensor], x: Tensor, s
     """stream + scale · branch(x), with one `scale` per sample."""
     if scale is None:
         return stream + branch(x)
-    if not can_skip(x) or scale.all():
+    if not is_eager_cpu(x) or scale.all():
         return torch.addcmul(stream, branch(x), scale[:, None, None])
     kept = scale.nonzero()[:, 0]
     return stream.index_add(0, kept, branch(x.index_select(0, kept)) * scale[kept, None, None])
@@ -150,7 +149,8 @@ def resize_positions(positions: Tensor, grid: int, rows: int, columns: int) -> T
 def initialise_linear(module: nn.Module) -> None:
     if isinstance(module, nn.Linear):
         nn.init.normal_(module.weight, std=0.02)
-        nn.init.zeros_(module.bias)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
 
 
 def build_backbone(**architecture: Any) -> VisionTransformer:

@@ -65,13 +65,14 @@ class StepBatches:
 
     def __init__(self, pixels: Pixels, settings: PretrainingSettings, schedule: Schedule) -> None:
         self.pixels, self.settings, self.schedule = pixels, settings, schedule
+        self.mine = my_share(schedule.batch_size, settings.group_size(schedule.batch_size))
         self.order = lru_cache(maxsize=2)(self._shuffle)
         self.masks = lru_cache(maxsize=4)(self._draw_masks)
 
     def __getitem__(self, step: int) -> Batch:
         settings, size, side = self.settings, self.schedule.batch_size, self.settings.cached_side
         epoch, position = divmod(step, self.schedule.steps_per_epoch)
-        rows, mine = self.order(epoch)[position * size : (position + 1) * size], my_share(size)
+        rows, mine = self.order(epoch)[position * size : (position + 1) * size], self.mine
         views = settings.draw_views(Stream.VIEWS.rng(settings.seed, step), self.pixels.aspects[rows], side, side)
         keep = 1 - np.linspace(0, settings.drop_path, settings.depth)[:, None, None]
         kept = Stream.DROP_PATH.rng(settings.seed, step).random((size, settings.depth, 2, settings.views)) < keep

@@ -10,14 +10,15 @@ from monai.inferers import Inferer
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from ..core.settings import Settings, Share
+from ..core.settings import Share
 from ..networks.dino_head import DinoHead
 from ..networks.noise import NO_NOISE, Noise
 from ..networks.vit import VisionTransformer
+from .contrast import Contrast, ContrastSettings
 from .loss import dino_loss, entropy, teacher_probabilities
 
 
-class DinoSettings(Settings):
+class DinoSettings(ContrastSettings):
     prototypes: PositiveInt = 65536
     """Outputs of the DINO head."""
     head_hidden: PositiveInt = 2048
@@ -33,9 +34,11 @@ class DinoSettings(Settings):
 
 
 class Outcome(NamedTuple):
-    """Means over the images of a forward pass. Only `loss` has a gradient."""
+    """Means over the images of a forward pass. Only the two losses have a gradient."""
 
     loss: Tensor
+    contrast_loss: Tensor
+    """Zero in plain DINO."""
     teacher_entropy: Tensor
     teacher_logits: Tensor
     """(prototypes,)"""
@@ -63,16 +66,23 @@ class Dino(nn.Module):
     centre: Tensor
 
     def __init__(
-        self, backbone: VisionTransformer, inferer: MultiCropInferer, settings: DinoSettings, bf16: bool
+        self,
+        backbone: VisionTransformer,
+        inferer: MultiCropInferer,
+        settings: DinoSettings,
+        bf16: bool,
+        group_size: int = 1,
     ) -> None:
         super().__init__()
         self.inferer, self.bf16 = inferer, bf16
         self.teacher_temperature, self.student_temperature = settings.teacher_temperature, settings.student_temperature
         self.centre_momentum = settings.centre_momentum
-        width = backbone.architecture.width
-        head = DinoHead(width, settings.head_hidden, settings.head_bottleneck, settings.prototypes)
+        widths = backbone.architecture.width, settings.head_hidden, settings.head_bottleneck
+        head = DinoHead(*widths, settings.prototypes)
         self.student = nn.ModuleDict(OrderedDict(backbone=backbone, head=head)).train()
         self.teacher = deepcopy(self.student).requires_grad_(False).eval()
+        if settings.contrast_weight:
+            self.student["contrast"] = Contrast(*widths, group_size, settings.contrast_temperature)
         self.register_buffer("centre", torch.zeros(settings.prototypes))
 
     @property
@@ -85,10 +95,13 @@ class Dino(nn.Module):
         with torch.autocast(global_views.device.type, torch.bfloat16, enabled=self.bf16):
             with torch.no_grad():
                 teacher = self.teacher["head"](self.inferer([global_views], self.teacher["backbone"]))
-            student = self.student["head"](self.inferer([global_views, local_views], self.student["backbone"], noise))
+            features = self.inferer([global_views, local_views], self.student["backbone"], noise)
+            student = self.student["head"](features)
+            contrast = self.student["contrast"](features) if "contrast" in self.student else self.centre.new_zeros(())
         targets = teacher_probabilities(teacher, self.centre, self.teacher_temperature)
         return Outcome(
             loss=dino_loss(student, targets, self.student_temperature),
+            contrast_loss=contrast,
             teacher_entropy=entropy(targets).mean(),
             teacher_logits=teacher.float().mean((0, 1)),
             teacher_probabilities=targets.mean((0, 1)),
@@ -97,5 +110,6 @@ class Dino(nn.Module):
     @torch.no_grad()
     def follow_student(self, momentum: float, mean_teacher_logits: Tensor) -> None:
         """Move the teacher and the centre: once per optimiser step, however many micro-batches it had."""
-        torch._foreach_lerp_(list(self.teacher.parameters()), list(self.student.parameters()), 1 - momentum)
+        followed = [parameter for part in self.teacher for parameter in self.student[part].parameters()]
+        torch._foreach_lerp_(list(self.teacher.parameters()), followed, 1 - momentum)
         self.centre.lerp_(mean_teacher_logits, 1 - self.centre_momentum)

@@ -1,6 +1,7 @@
 """How a step is computed on the device at hand. Nothing here changes the mathematics."""
 
 import ctypes
+import math
 import platform
 from dataclasses import dataclass
 from typing import Literal
@@ -36,8 +37,13 @@ class Execution:
     micro_batch_size: int
 
 
-def plan_execution(settings: ExecutionSettings, device: torch.device, images: int, bytes_per_image: float) -> Execution:
-    """Settle the defaults for a rank that has `images` in each step, each needing so much memory in fp32."""
+def plan_execution(
+    settings: ExecutionSettings, device: torch.device, images: int, bytes_per_image: float, group_size: int = 1
+) -> Execution:
+    """Settle the defaults for a rank that has `images` in each step, each needing so much memory in fp32.
+
+    A micro-batch is a whole number of groups.
+    """
     on_gpu = device.type == "cuda"
     has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     torch.cuda.empty_cache()  # or what an earlier run in this process has freed would count as taken
@@ -50,7 +56,7 @@ def plan_execution(settings: ExecutionSettings, device: torch.device, images: in
         bf16=settings.precision == "bf16" or (settings.precision == "auto" and has_bf16),
         compile=on_gpu if settings.compile is None else settings.compile,
         cuda_graphs=on_gpu and settings.cuda_graphs,
-        micro_batch_size=min(settings.micro_batch_size or even, images),
+        micro_batch_size=min(math.ceil((settings.micro_batch_size or even) / group_size) * group_size, images),
     )
 
 

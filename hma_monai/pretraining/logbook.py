@@ -11,11 +11,11 @@ from tqdm import tqdm
 
 from ..core.distributed import on_main_rank, rank, say
 from ..core.files import explaining_write_errors, write_text
-from .step import STATISTICS
+from .step import named_statistics
 from .trainer import LOG, DinoEvents, DinoTrainer
 
 _STEPS_BETWEEN_POINTS = 20  # reading a step's statistics makes the host wait for the GPU
-_SHOWN = {"loss": ".3f", "knn_auroc": ".3f", "feature_rank": ".1f", "images_per_second": ",.1f"}
+_SHOWN = {"loss": ".3f", "contrast_loss": ".3f", "knn_auroc": ".3f", "feature_rank": ".1f", "images_per_second": ",.1f"}
 
 
 class ConsoleHandler:
@@ -89,7 +89,7 @@ class TensorBoardHandler:
             self._add("epoch", progress.at_start)
 
     def _after_step(self) -> None:
-        self._add("step", dict(zip(STATISTICS, self.trainer.state.output.tolist(), strict=True)))
+        self._add("step", named_statistics(self.trainer.state.output))
 
     def _after_epoch(self) -> None:
         record = dict(self.trainer.progress.epochs[-1])

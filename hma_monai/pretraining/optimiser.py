@@ -15,11 +15,10 @@ class DinoOptimiser:
         groups = defaultdict(list)
         for name, parameter in student.named_parameters():
             part = "prototypes" if name == "head.prototypes" else name.partition(".")[0]
-            groups[part, parameter.ndim > 1].append(parameter)
-        self.adamw = torch.optim.AdamW(
-            [{"params": members, "part": part, "decays": decays} for (part, decays), members in groups.items()],
-            fused=True,
-        )
+            factor = schedule.recipe.position_rate_factor if name == "backbone.pos_embed" else 1.0
+            groups[part, parameter.ndim > 1, factor].append(parameter)
+        self.adamw = torch.optim.AdamW([{"params": members} for members in groups.values()], fused=True)
+        self.kinds = list(groups)
 
     def clear_gradients(self) -> None:
         """Gradients keep their memory from step to step, which accumulation under CUDA graphs requires."""
@@ -33,9 +32,9 @@ class DinoOptimiser:
         gradients = self._gradients()
         norms = torch.stack(torch._foreach_norm(gradients))
         torch._foreach_mul_(gradients, (self.schedule.recipe.clip_norm / (norms + 1e-6)).clamp(max=1).unbind())
-        for group in self.adamw.param_groups:
-            group["lr"] = self.schedule.part_learning_rate(group["part"], step)
-            group["weight_decay"] = self.schedule.weight_decay(step) if group["decays"] else 0.0
+        for group, (part, decays, factor) in zip(self.adamw.param_groups, self.kinds, strict=True):
+            group["lr"] = factor * self.schedule.part_learning_rate(part, step)
+            group["weight_decay"] = self.schedule.weight_decay(step) / factor if decays else 0.0  # AdamW decays by lr
             if group["lr"] == 0:  # frozen: Adam's moments must not move either
                 for parameter in group["params"]:
                     parameter.grad = None

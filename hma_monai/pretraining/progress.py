@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.distributed import gather
 from ..core.errors import InputError
-from .step import STATISTICS
+from .step import named_statistics
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Progress:
     """What the monitor measured before the first step."""
     epochs: list[dict[str, Any]] = field(default_factory=list)
     """The lines of `log.jsonl`."""
-    sums: Tensor = field(default_factory=lambda: torch.zeros(len(STATISTICS), dtype=torch.float64))
+    sums: Tensor = field(default_factory=lambda: torch.zeros(1, dtype=torch.float64))
     """Of the steps' statistics in the current epoch. They stay on the device, so that no step waits for it."""
     seconds: float = 0.0
     waiting_seconds: float = 0.0
@@ -57,7 +57,7 @@ class Progress:
     def finish_epoch(self, steps: int, images: int) -> dict[str, Any]:
         self.require_finite()
         self.add_work()  # a GPU has only now finished the steps
-        means = dict(zip(STATISTICS, (self.sums / steps).tolist(), strict=True))
+        means = named_statistics(self.sums / steps)
         record = {
             "epoch": len(self.epochs) + 1,
             "step": self.step,

@@ -19,6 +19,8 @@ class Recipe(Settings):
     """The peak rate for a batch of 256. It is scaled by `batch_size` / 256."""
     backbone_rate_share: Share = 1.0
     """The backbone's learning rate as a share of the head's."""
+    position_rate_factor: PositiveFloat = 1.0
+    """Multiplies the learning rate of the position embedding, which starts out too faint for a short run to use."""
     final_learning_rate: NonNegativeFloat = 1e-6
     """Where the cosine decay ends."""
     warmup_epochs: NonNegativeFloat | None = None
@@ -76,7 +78,7 @@ class Schedule:
         return cosine(self.peak_learning_rate, self.recipe.final_learning_rate, progress)
 
     def part_learning_rate(self, part: str, step: int) -> float:
-        """The rate of the "backbone", the "head" or its "prototypes"; 0 while that part is frozen."""
+        """The rate of the "backbone", of a head, or of the "prototypes"; 0 while that part is frozen."""
         share = 1.0
         if part == "prototypes" and step < self.recipe.freeze_prototypes_epochs * self.steps_per_epoch:
             share = 0.0

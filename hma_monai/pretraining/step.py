@@ -17,12 +17,18 @@ from .optimiser import DinoOptimiser
 from .schedules import Schedule
 from .settings import PretrainingSettings
 
-STATISTICS = ("loss", "teacher_entropy", "batch_entropy", "gradient_norm")
+_STATISTICS = ("loss", "teacher_entropy", "batch_entropy", "gradient_norm", "contrast_loss")
+
+
+def named_statistics(statistics: Tensor) -> dict[str, float]:
+    """What a `DinoStep` returns, by name. Plain DINO has no `contrast_loss`."""
+    return dict(zip(_STATISTICS, statistics.tolist(), strict=False))
 
 
 class DinoStep:
     def __init__(self, dino: Dino, settings: PretrainingSettings, schedule: Schedule, execution: Execution) -> None:
         self.dino, self.seed, self.schedule, self.execution = dino, settings.seed, schedule, execution
+        self.contrast_weight = settings.contrast_weight
         self.multi_crop = MultiCropd(recipe=settings)
         self.optimiser = DinoOptimiser(dino.student, schedule)
         if execution.compile:
@@ -33,7 +39,7 @@ class DinoStep:
             self.network = DistributedDataParallel(dino, gradient_as_bucket_view=True)
 
     def __call__(self, step: int, batch: Batch, after_micro_batch: Callable[[], None] = lambda: None) -> Tensor:
-        """Learn from this rank's `batch`, and return the `STATISTICS` of all ranks', without waiting for the device."""
+        """Learn from this rank's `batch`, and return the statistics of all ranks', without waiting for the device."""
         Stream.ATTENTION_NOISE.seed_torch(self.seed, step, rank())
         self.optimiser.clear_gradients()
         batch = batch.map(lambda tensor: tensor.to(self.execution.device, non_blocking=True))
@@ -42,10 +48,11 @@ class DinoStep:
         for part in parts:
             means = means + self._accumulate(part, is_last=part is parts[-1])
             after_micro_batch()
-        loss, teacher_entropy, logits, probabilities = sum_over_ranks(means).split([1, 1, *2 * [len(self.dino.centre)]])
+        whole = Outcome(*sum_over_ranks(means).split([1, 1, 1, *2 * [len(self.dino.centre)]]))
         gradient_norm = self.optimiser.step(step)
-        self.dino.follow_student(self.schedule.teacher_momentum(step), logits)
-        return torch.stack([loss[0], teacher_entropy[0], entropy(probabilities), gradient_norm])
+        self.dino.follow_student(self.schedule.teacher_momentum(step), whole.teacher_logits)
+        statistics = [whole.loss, whole.teacher_entropy, entropy(whole.teacher_probabilities), gradient_norm]
+        return torch.hstack([*statistics, whole.contrast_loss] if self.contrast_weight else statistics)
 
     def _accumulate(self, part: Batch, is_last: bool) -> Tensor:
         """Add a micro-batch's gradients. Returns its share of the whole batch's `Outcome`, as one vector."""
@@ -57,5 +64,6 @@ class DinoStep:
         with network.no_sync() if isinstance(network, DistributedDataParallel) and not is_last else nullcontext():
             outcome: Outcome = network(views["global_views"], views["local_views"], part.noise)
             means = share * torch.cat([value.detach().flatten() for value in outcome])
-            (outcome.loss * share * world_size()).backward()  # the ranks' gradients are averaged, not summed
+            loss = outcome.loss + self.contrast_weight * outcome.contrast_loss
+            (loss * share * world_size()).backward()  # the ranks' gradients are averaged, not summed
         return means

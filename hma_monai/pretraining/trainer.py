@@ -12,7 +12,7 @@ from monai.engines import Trainer
 from torch import Tensor
 
 from ..core import stored
-from ..core.distributed import gather, my_share, say, select_device, world_size
+from ..core.distributed import gather, say, select_device, world_size
 from ..core.errors import InputError
 from ..core.prefetch import prefetched
 from ..core.runs import claiming_output
@@ -111,17 +111,22 @@ class DinoTrainer(Trainer):
         settings, device = self.settings, self.state.device
         self.schedule = Schedule(settings, len(self.dataset))
         size = self.schedule.batch_size
+        group_size = settings.group_size(size)
         if len(set(gather(self.dataset.readable_fingerprint))) > 1:
             raise InputError("The ranks could not all read the same images. Check each node's copy of the data.")
-        if size < world_size():
-            raise InputError(f"A batch of {size} images cannot be shared by {world_size()} ranks. Use fewer ranks.")
-        self.execution = plan_execution(settings, device, len(range(size)[my_share(size)]), settings.bytes_per_image)
+        if size < group_size * world_size():
+            raise InputError(
+                f"A batch of {size} images cannot be shared by {world_size()} ranks. "
+                f"Use fewer ranks, or a batch_size of at least {group_size * world_size()}."
+            )
+        self.batches = StepBatches(self.dataset.pixels, settings, self.schedule)
+        images = len(range(size)[self.batches.mine])
+        self.execution = plan_execution(settings, device, images, settings.bytes_per_image, group_size)
         if device.type == "cpu":
             keep_freed_memory()
         Stream.WEIGHTS.seed_torch(settings.seed, 1)
-        self.dino = Dino(backbone, self.inferer, settings, self.execution.bf16).to(device)
+        self.dino = Dino(backbone, self.inferer, settings, self.execution.bf16, group_size).to(device)
         self.step = DinoStep(self.dino, settings, self.schedule, self.execution)
-        self.batches = StepBatches(self.dataset.pixels, settings, self.schedule)
 
     def _announce(self) -> None:
         schedule, execution = self.schedule, self.execution

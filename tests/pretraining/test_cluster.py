@@ -96,3 +96,10 @@ def test_trouble_on_one_rank_ends_all_and_leaves_a_checkpoint(
     assert message in result.stdout + result.stderr
     assert run.checkpoint["progress"]["step"] == saved
     pretrain(run.folder).assert_equals(reference, tolerance=2e-4)
+
+
+def test_two_ranks_share_whole_groups_of_the_contrastive_term(launch, pretrain, run):
+    keys = {"contrast_weight": 5, "contrast_group": 8, "batch_size": 24, "learning_rate": 0.002, "epochs": 2}
+    result = launch(ranks=2, **keys)
+    assert result.returncode == 0, result.stderr
+    run.assert_equals(pretrain(**keys), tolerance=5e-4)

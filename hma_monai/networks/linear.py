@@ -1,0 +1,63 @@
+"""The linear layer, on the faster of torch's two CPU libraries.
+
+torch gives fp32 matrix products to MKL, which leaves AVX-512 unused on AMD's processors. oneDNN, which torch also
+carries, uses it on all. ``torch.backends.mkldnn.enabled = False`` goes back to MKL.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .noise import is_eager_cpu
+
+_HAS_ONEDNN_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# Below these, calling oneDNN costs more than it saves.
+_LEAST_PRODUCTS, _LEAST_ROWS = 4_000_000, 64
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, equal to it within rounding."""
+    if (
+        _HAS_ONEDNN_AVX512
+        and is_eager_cpu(x)
+        and torch.backends.mkldnn.enabled
+        and x.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and x.numel() * len(weight) >= _LEAST_PRODUCTS
+    ):
+        return _OneDnnLinear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    """torch exposes oneDNN's product to its compiler only, without a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows, needed = gradient.flatten(0, -2), ctx.needs_input_grad
+        return (
+            _product(gradient, weight.T) if needed[0] else None,
+            _weight_gradient(rows, x.flatten(0, -2)) if needed[1] else None,
+            rows.sum(0) if needed[2] else None,
+        )
+
+
+def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
+    return gradient.T @ x if len(x) < _LEAST_ROWS else _product(gradient.T, x.T)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

@@ -1,0 +1,71 @@
+"""A contrastive term beside DINO's loss, for data sets too small for DINO alone.
+
+On a few thousand similar images DINO is content with a handful of clusters, and the features lose rank. This term asks
+the student to tell each image from the others in its group, as SimCLR does (Chen et al., 2020). A group is a fixed run
+of images in the batch and is never split, so neither ranks nor micro-batches change the result.
+"""
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor, nn
+
+from ..core.errors import InputError
+from ..core.settings import Settings
+from ..networks.linear import Linear
+from ..networks.vit import initialise_linear
+from ..transforms.views import GLOBAL_VIEWS
+
+
+class ContrastSettings(Settings):
+    contrast_weight: NonNegativeFloat = 0.0
+    """Of a contrastive term that is added to DINO's loss; 0 for plain DINO."""
+    contrast_temperature: PositiveFloat = 0.3
+    """Divides that term's cosines."""
+    contrast_group: int = Field(32, ge=2)
+    """The most images that it compares with each other. Ranks and micro-batches take whole groups."""
+
+    def group_size(self, batch_size: int) -> int:
+        """Images that must pass through the networks together."""
+        if not self.contrast_weight:
+            return 1
+        size = max(size for size in range(1, self.contrast_group + 1) if batch_size % size == 0)
+        if size == 1:
+            raise InputError(
+                f"A batch of {batch_size} images cannot be cut into equal groups for the contrastive term. "
+                f"Make 'batch_size' a multiple of {self.contrast_group}, and at most the number of training images."
+            )
+        return size
+
+
+class Contrast(nn.Module):
+    """A projection head of its own, and the loss on its output."""
+
+    def __init__(self, width: int, hidden: int, outputs: int, group_size: int, temperature: float) -> None:
+        super().__init__()
+        self.group_size, self.temperature = group_size, temperature
+        self.hidden = nn.ModuleList([Linear(width, hidden, bias=False), Linear(hidden, hidden, bias=False)])
+        self.output = Linear(hidden, outputs)
+        self.apply(initialise_linear)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """The loss of (views, batch, width)."""
+        x = features.unflatten(1, (-1, self.group_size))
+        for layer in self.hidden:
+            # Batch normalisation within a group. A new network's features differ little between images.
+            x = F.gelu(F.layer_norm(layer(x).float().mT, [self.group_size]).mT)
+        x = self.output(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return contrastive_loss(x.float(), self.temperature)
+
+
+def contrastive_loss(points: Tensor, temperature: float) -> Tensor:
+    """The mean cross-entropy with which a view picks its own image among its group's, in each other global view.
+
+    Args:
+        points: (views, groups, images, width), the global views first.
+    """
+    points = F.normalize(points, dim=-1)
+    cosines = points @ points[:GLOBAL_VIEWS, None].mT  # (global views, views, groups, images, images)
+    losses = -(cosines / temperature).log_softmax(-1).diagonal(dim1=-2, dim2=-1).mean((-2, -1))
+    return (losses.sum() - losses.diagonal().sum()) / (GLOBAL_VIEWS * (len(points) - 1))
