@@ -20,6 +20,7 @@ from ..core.errors import InputError
 from ..core.prefetch import prefetched
 from ..data.cache import Pixels
 from ..networks.batches import map_images
+from ..pretraining.execution import keep_freed_memory
 from ..pretraining.schedules import cosine
 from ..transforms.filters import resized_crops
 from ..transforms.views import ViewRecipe
@@ -72,6 +73,8 @@ class FineTuner(Trainer):
             self.add_event_handler(Events.STARTED | Events.EPOCH_COMPLETED, self._validate)
 
     def run(self, seed: int = 0) -> None:  # type: ignore[override]
+        if self.state.device.type == "cpu":
+            keep_freed_memory()
         self.network.requires_grad_(True)
         self.optimiser = torch.optim.AdamW(parameter_groups(self.network, self.settings), fused=True)
         self._parallel = DistributedDataParallel(self.network) if world_size() > 1 else self.network

@@ -1,5 +1,6 @@
 """Running a network over many cached images."""
 
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -10,6 +11,9 @@ from tqdm import tqdm
 
 from ..core.distributed import gather, my_share, rank
 from ..core.prefetch import prefetched
+
+_GPU_BATCH = 256
+_CPU_BATCH_PIXELS = 8 * 224**2  # few enough for the cache, and enough to outweigh Python
 
 
 class Images(Protocol):
@@ -28,7 +32,7 @@ def map_images(
     This stays in fp32 on a GPU too, so that a model gives the same probabilities wherever it is run.
     """
     rows = np.arange(len(images))[my_share(len(images))]
-    size = 256 if device.type == "cuda" else 8  # small enough for a CPU's cache
+    size = _GPU_BATCH if device.type == "cuda" or not len(rows) else _cpu_batch(images[rows[:1]])
     batches = [rows[start : start + size] for start in range(0, len(rows), size)]
     result = torch.empty(0)
     with tqdm(total=len(rows), desc=progress, unit="image", delay=1, disable=not progress or rank() > 0) as bar:
@@ -40,3 +44,7 @@ def map_images(
             bar.update(len(pixels))
     parts = [part for part in gather(result) if len(part)]
     return torch.cat(parts) if len(parts) > 1 else parts[0] if parts else result
+
+
+def _cpu_batch(sample: Tensor) -> int:
+    return min(math.ceil(_CPU_BATCH_PIXELS / sample.shape[2:].numel()), _GPU_BATCH)

@@ -1,0 +1,101 @@
+"""Every job, as a command and from Python, on few and on many phantoms.
+
+The backbone is the `smoke` recipe's, so the times show what a job costs beside a large network's passes.
+
+python scripts/benchmark_commands.py [--images 200,5000] [--text_encoder NAME]
+"""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
+from importlib import import_module
+from io import StringIO
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import fire
+import pandas as pd
+
+from hma_monai import run_bundle
+from hma_monai.cli import COMMANDS
+from hma_monai.core.bundles import config_path
+from hma_monai.data.phantoms import write_phantoms
+
+PRETRAINING, CHEST, ZERO_SHOT = "hma_dino_pretraining", "chest_xray_classification", "chest_xray_zero_shot"
+
+
+class Job(NamedTuple):
+    command: list[object]
+    call: Callable[[], object]
+
+
+def cli_job(name: str, *arguments: Path) -> Job:
+    function = getattr(import_module(f"hma_monai.{COMMANDS[name][0]}"), name)
+    return Job([Path(sys.executable).with_name("hma-monai"), name, *arguments], partial(function, *arguments))
+
+
+def list_jobs(data: Path, scratch: Path, text_encoder: str | None) -> dict[str, Job]:
+    """In an order in which each job finds what it needs. Each starts from an empty cache, unless it says otherwise."""
+
+    def job(folder: str, bundle: str, *configs: str, **keys: Any) -> Job:
+        keys = {"dataset_dir": data, "output_dir": scratch / folder, "cache_dir": scratch / f"{folder}_cache"} | keys
+        files = str([str(config_path(bundle, config)) for config in configs])
+        options = [f"--{key}={value}" for key, value in keys.items()]
+        command = [sys.executable, "-m", "monai.bundle", "run", "--config_file", files, *options]
+        return Job(command, partial(run_bundle, bundle, configs, **keys))
+
+    on_backbone = partial(job, backbone=scratch / "backbone")
+    predict = partial(job, model=scratch / "model")
+    jobs = {
+        "inspect": cli_job("inspect", data),
+        "pretrain for one epoch": job("backbone", PRETRAINING, "train", "smoke", epochs=1),
+        "embed": on_backbone("embeddings", PRETRAINING, "inference"),
+        "train a classifier": on_backbone("model", CHEST, "train"),
+        "the same without sampled masks": on_backbone("unsampled", CHEST, "train", sample_masks=False),
+        "fine-tune for one epoch": on_backbone("tuned", CHEST, "train", head="fine_tune", epochs=1),
+        "evaluate": on_backbone("evaluation", CHEST, "evaluate"),
+        "the same from the cache": on_backbone("again", CHEST, "evaluate", cache_dir=scratch / "evaluation_cache"),
+        "predict one image": predict("one", CHEST, "inference", dataset_dir=min((data / "images").iterdir())),
+        "predict all": predict("all", CHEST, "inference"),
+        "pack": cli_job("pack", scratch / "model", scratch / "model.zip"),
+    }
+    if text_encoder:
+        jobs["train zero-shot"] = on_backbone("zero_shot", ZERO_SHOT, "train", text_encoder=text_encoder)
+    return jobs
+
+
+def seconds(job: Job, interface: str) -> float:
+    started = time.perf_counter()
+    if interface == "command":
+        subprocess.run(list(map(str, job.command)), check=True, capture_output=True)
+    else:
+        with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+            job.call()
+    return time.perf_counter() - started
+
+
+def main(images: int | Sequence[int] = (200, 5000), text_encoder: str | None = None) -> None:
+    """Wall seconds. A command includes its start-up; from Python, only the first job pays for imports.
+
+    Args:
+        images: The sizes of the data sets, which are 256² PNGs.
+        text_encoder: Also time zero-shot training, with this hub name or folder.
+    """
+    columns = {}
+    for count in [images] if isinstance(images, int) else images:
+        with tempfile.TemporaryDirectory() as scratch:
+            data = write_phantoms(Path(scratch, "data"), "chest_xray", images=count, size=256)
+            for interface in ("command", "Python"):
+                jobs = list_jobs(data, Path(scratch, interface), text_encoder)
+                columns[count, interface] = {name: seconds(job, interface) for name, job in jobs.items()}
+    print(pd.DataFrame(columns).round(2).to_string())
+    for start in (["-m", "monai.bundle", "--help"], ["-c", "import hma_monai"]):
+        print(f"python {' '.join(start)}: {seconds(Job([sys.executable, *start], print), 'command'):.2f}")
+
+
+if __name__ == "__main__":
+    fire.Fire(main)
