@@ -29,7 +29,7 @@ PRETRAINING, CHEST, ZERO_SHOT = "hma_dino_pretraining", "chest_xray_classificati
 
 
 class Job(NamedTuple):
-    command: list[object]
+    command: Sequence[object]
     call: Callable[[], object]
 
 

@@ -110,6 +110,6 @@ class Dino(nn.Module):
     @torch.no_grad()
     def follow_student(self, momentum: float, mean_teacher_logits: Tensor) -> None:
         """Move the teacher and the centre: once per optimiser step, however many micro-batches it had."""
-        followed = [parameter for part in self.teacher for parameter in self.student[part].parameters()]
+        followed: list[Tensor] = [tensor for part in self.teacher for tensor in self.student[part].parameters()]
         torch._foreach_lerp_(list(self.teacher.parameters()), followed, 1 - momentum)
         self.centre.lerp_(mean_teacher_logits, 1 - self.centre_momentum)
