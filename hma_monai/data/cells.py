@@ -19,15 +19,16 @@ SPLIT_WORDS = (
     | dict.fromkeys(("valid", "val", "validation", "dev", "public"), "valid")
     | dict.fromkeys(("test", "testing", "private"), "test")
 )
+_SEX_WORDS = dict.fromkeys(("f", "female"), "female") | dict.fromkeys(("m", "male"), "male")
 _ROUNDED_BY_SPREADSHEET = re.compile(r"\d([.,]\d+)?[eE]\+\d+")
 _NO_VALUE = re.compile(r"#?n/a|nan?|null|none|unknown|[-?]|#[a-z/0]+[!?]", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"0*(\d+)([.,]0)?")
 
 
 def _number(text: str) -> float:
-    """NaN if `text` is not a number. Decimal commas and typographic minus signs are numbers too."""
+    """NaN if `text` is not a number. Decimal commas, typographic minus signs and NumPy's 1.0e+00 are numbers."""
     text = text.replace(",", ".").replace("−", "-")
-    return float(text) if re.fullmatch(r"[-+]?\d+(\.\d*)?", text) else math.nan
+    return float(text) if re.fullmatch(r"[-+]?\d+(\.\d*)?([eE][-+]\d+)?", text) else math.nan
 
 
 def is_label(text: str) -> bool:
@@ -86,7 +87,8 @@ def patient_key(name: str) -> str:
 
 
 def sex(text: str) -> str:
-    return {"f": "female", "m": "male", "": UNKNOWN}.get(text.lower(), text.lower())
+    """Female, male, or whatever else the table says."""
+    return _SEX_WORDS.get(plain(text)) or _other_group(text)
 
 
 def age_band(text: str) -> str:
@@ -103,4 +105,9 @@ def view(text: str) -> str:
     word = plain(text)
     if word in ("l", "ll", "rl", "lat") or "lateral" in word:
         return "lateral"
-    return word.upper() if word in ("ap", "pa") else text.lower() or UNKNOWN
+    return word.upper() if word in ("ap", "pa") else _other_group(text)
+
+
+def _other_group(text: str) -> str:
+    """An export's NA or NULL is a blank, not a subgroup to be scored."""
+    return text.lower() if text and not _NO_VALUE.fullmatch(text) else UNKNOWN

@@ -20,6 +20,7 @@ SAVED_OTHERWISE = {
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "decimal commas": CLEAN.replace(",", ";").replace(";1;", ";1,0;").replace(";2\n", ";2,00\n"),
+    "numpy.savetxt": CLEAN.replace(",1,", f",{1:.18e},").replace(",0,2", f",{0:.18e},{2:.18e}"),
     "case and spaces": CLEAN.replace("image,patient,split,Edema", " Image ,Patient ID,SPLIT,edema").replace(
         ",t", " , T"
     ),
@@ -153,6 +154,13 @@ def test_a_table_cut_off_anywhere_is_refused_or_right(dataset):
 def test_an_empty_grade_is_unknown_not_healthy(dataset):
     manifest = survey(dataset({"labels.csv": "image,grade\na,\nb,0"})).manifest
     np.testing.assert_array_equal(manifest.targets[:, 0], [np.nan, 0])
+
+
+def test_subgroups_are_not_split_by_spelling_or_made_of_blanks(dataset):
+    table = "image,sex,view\na,F,pa\nb,Female.,P.A.\nc,NA,NULL\nd,,n/a\ne,Diverse,Oblique"
+    groups = survey(dataset({"labels.csv": table})).manifest.groups
+    assert groups["sex"].tolist() == ["female", "female", "unknown", "unknown", "diverse"]
+    assert groups["view"].tolist() == ["PA", "PA", "unknown", "unknown", "oblique"]
 
 
 def test_row_limit(dataset, monkeypatch):
