@@ -88,7 +88,10 @@ def _nih(table: Table) -> Rows:
     def findings(text: str) -> int:
         for name in text.split("|"):
             if label_key(name) not in bits:
-                raise ValueError(f"is not a list of NIH's findings.{did_you_mean(name, NIH_LABELS)}".rstrip("."))
+                raise ValueError(
+                    f"is not a list of NIH's findings.{did_you_mean(name, NIH_LABELS)} "
+                    "Put | between findings, or write No Finding"
+                )
         return sum({bits[label_key(name)] for name in text.split("|")})
 
     images = table.require("Image Index").parse(cells.image)
@@ -106,9 +109,9 @@ def _nih_splits(table: Table) -> np.ndarray | None:
     """From a column, or the two lists beside the table. If only one is there, the other split is all the rest."""
     if (splits := _optional(table, _SPLIT, cells.split)) is not None:
         return splits
-    # Resized copies add to the names, as in test_list_NIH.txt.
-    paths = {split: sorted(table.path.parent.glob(name.replace(".", "*."))) for split, name in NIH_LISTS.items()}
-    lists = {split: _listed(found[0]) for split, found in paths.items() if found}
+    # Resized copies add to the names, as in test_list_NIH.txt. By stem, the original sorts before any such name.
+    paths = {split: list(table.path.parent.glob(name.replace(".", "*."))) for split, name in NIH_LISTS.items()}
+    lists = {split: _listed(min(found, key=lambda path: path.stem)) for split, found in paths.items() if found}
 
     def split(text: str) -> str:
         name = _bare(text)

@@ -122,6 +122,11 @@ def test_nih_splits_from_renamed_lists_or_a_column(dataset):
     assert set(survey(dataset({"Data_Entry_2017.csv": table})).manifest.splits) == {"valid"}
 
 
+def test_the_official_nih_list_wins_over_a_copy_beside_it(dataset):
+    lists = {"test_list.txt": NIH_LISTS["test_list.txt"], "test_list - Copy.txt": NIH_LISTS["train_val_list.txt"]}
+    assert survey(dataset({"Data_Entry_2017.csv": NIH, **lists})).manifest.splits.tolist() == ["train", "train", "test"]
+
+
 @pytest.mark.parametrize("kept", NIH_LISTS)
 def test_one_nih_list_implies_the_other(dataset, kept):
     found = survey(dataset({"Data_Entry_2017.csv": NIH, kept: NIH_LISTS[kept]}))
