@@ -70,7 +70,7 @@ def _fit_and_score(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str
     experiment = Experiment(task, settings)
     with experiment.running("zero-shot evaluation"):
         metrics, summary = experiment.score()
-    return metrics, [*experiment.notes(), *experiment.skipped, summary]
+    return metrics, [*experiment.notes(), *experiment.run_notes, summary]
 
 
 def _rotate(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]:
@@ -86,7 +86,7 @@ def _rotate(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]:
             settings.seed,
         )
         table = write_table(settings.output_dir / ROTATION, table)
-    return table, [as_text(table, [MEAN]), *experiment.skipped, standing(table, MEAN)]
+    return table, [as_text(table, [MEAN]), *experiment.run_notes, standing(table, MEAN)]
 
 
 def _score_model(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]:

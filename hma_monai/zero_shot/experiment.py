@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..core.distributed import select_device
 from ..core.runs import SKIPPED, SPLITS, claiming_output
-from ..data.records import write_skipped, write_splits
+from ..data.records import pretraining_notes, write_skipped, write_splits
 from ..evaluation.backbones import BackboneSettings, load_backbones
 from ..evaluation.describing import label_notes, training_facts
 from ..evaluation.features import extract_features
@@ -42,6 +42,8 @@ class Experiment:
         from_extra("sklearn")
         self.backbones = load_backbones(settings.backbone, settings, "probabilities", settings.seed)
         self.vocabulary = load_vocabulary(task.texts, settings, settings.seed)
+        self.run_notes: list[str] = []
+        """What concerns this run's images and scores only, and so does not travel with the model."""
 
     @contextmanager
     def running(self, kind: str, writes: Sequence[str] = ()) -> Iterator[None]:
@@ -50,7 +52,7 @@ class Experiment:
         inputs = {"data": dataset.fingerprint(), "backbones": backbones.identity(), "texts": self.task.texts}
         with claiming_output(settings, kind, inputs, [*writes, *RESULT_FILES, SPLITS, SKIPPED]):
             self.images = load_splits(dataset.select(protocol_rows(dataset, settings.no_finding)), backbones, settings)
-            self.skipped = write_skipped(settings.output_dir, [self.images.manifest])
+            self.run_notes += write_skipped(settings.output_dir, [self.images.manifest])
             write_splits(settings.output_dir, dataset, self.images.manifest.skipped)
             features = extract_features(
                 backbones.encoders, self.images.pixels, self.device, settings.cache_dir, with_passes=False
@@ -76,11 +78,12 @@ class Experiment:
         settings, trial, test, folder = self.settings, self.trial, self.split("test"), self.settings.output_dir
         realism = write_table(folder / REALISM, realism_table(trial, test, settings))
         write_table(folder / NEAREST, nearest_images(trial, self.sample))
+        self.run_notes += pretraining_notes(settings.backbone, [test.manifest])
         provenance = Provenance(
             title=TITLE,
             facts=self.facts(),
             weights=self.backbones.named_hashes("Backbone"),
-            notes=(*self.notes(), *self.skipped),
+            notes=(*self.notes(), *self.run_notes),
             settings=settings.model_dump(),
         )
         outcome = Outcome(

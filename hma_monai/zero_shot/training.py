@@ -43,5 +43,5 @@ class ZeroShotTrainer:
             )
             save_training_keys(folder, experiment.images.select(teaching_rows(experiment.images.manifest, task.seen)))
             save_model(folder, model, scores, ZERO_SHOT)
-        say("\n".join([*model.notes, *experiment.skipped, f"The zero-shot model is in {folder}"]))
+        say("\n".join([*model.notes, *experiment.run_notes, f"The zero-shot model is in {folder}"]))
         return model
