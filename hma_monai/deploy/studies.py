@@ -8,6 +8,7 @@ import pydicom
 
 from ..core.distributed import say
 from ..core.errors import InputError
+from ..data.archives import file_behind
 from ..data.datasets import list_images, load_manifest
 from ..data.images import is_dicom
 from ..data.manifest import Manifest
@@ -66,7 +67,7 @@ def _patients(images: Manifest) -> np.ndarray:
         say(f"Patients are not taken from a table: {error}")
         table = images
     listed = dict(zip(table.images.tolist(), table.patients.tolist(), strict=True))
-    in_headers = [_dicom_patient(path) for path in images.paths()]
+    in_headers = [_dicom_patient(file_behind(path)) for path in images.paths()]
     # Anonymisers often give every file the same id, which would leave nobody to hold out.
     named = {patient for patient, count in Counter(in_headers).items() if patient and count <= _MOST_IMAGES_PER_PATIENT}
     files = zip(images.images.tolist(), in_headers, strict=True)

@@ -116,6 +116,20 @@ def test_patients_come_from_dicom_headers_and_the_folders_table(site, write_dico
     assert patient["7.png"] != patient["8.png"] and patient["anonymised0.dcm"] != patient["anonymised1.dcm"]
 
 
+def test_the_pictures_of_a_medmnist_archive_can_be_labelled(trained, tmp_path):
+    studies, pictures = tmp_path / "studies", np.random.default_rng(0).integers(0, 256, (3, 2, 28, 28), np.uint8)
+    studies.mkdir()
+    arrays = {f"{part}_images": images for part, images in zip(("train", "val", "test"), pictures, strict=True)}
+    arrays |= {f"{part}_labels": np.zeros((2, 14), np.uint8) for part in ("train", "val", "test")}
+    np.savez(studies / "chestmnist.npz", **arrays)
+    keys = {"model": trained, "dataset_dir": studies, "output_dir": tmp_path / "labelling"}
+    with open_loop(LoopSettings.parse(keys)) as loop:
+        image = "chestmnist.npz/val/000001"
+        np.testing.assert_array_equal(loop.picture(image), pictures[1, 1])
+        loop.save_label(image, dict.fromkeys(loop.model.labels, 1))
+        assert [row["positives"] for row in loop.retrain()] == [1, 1]
+
+
 def test_failed_training_keeps_the_old_model(site, monkeypatch, contents):
     start, _, truth = site
     truth = dict(list(truth.items())[:16])
