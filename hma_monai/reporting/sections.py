@@ -12,7 +12,7 @@ from ..metrics.tables import MEAN, Scoring, by_test_set, rows_of
 from .figures import efficiency_chart, referral_chart, reliability_chart, roc_chart
 from .page import Cell, Section, Table
 from .tables import label_table, metric_table, value_cell
-from .wording import counted, number, result_name
+from .wording import MAIN_METRICS, counted, number, result_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,7 +176,7 @@ def _label_efficiency(findings: Findings) -> Section:
     rows = rows_of(pd.concat([rows_of(findings.metrics, setting="id"), fewer]), dataset=dataset)
     repeats = rows_of(findings.repeats, setting="semi_supervised", dataset=dataset)
     text = f"The head is fitted on a share of the training patients, and scored on the whole test set of {dataset}."
-    return Section("Fewer labels", [text, efficiency_chart(rows, repeats, ("auroc", "ece", "nll"))])
+    return Section("Fewer labels", [text, efficiency_chart(rows, repeats, MAIN_METRICS)])
 
 
 def _subgroups(subgroups: pd.DataFrame) -> Section:

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+MAIN_METRICS = ("auroc", "ece", "nll")
+"""Those shown where there is no room for all."""
 UNDEFINED = "undefined"
 FEW_CASES = 10
 """Below this many images, a share is mostly noise and is marked as such."""

@@ -59,7 +59,7 @@ def test_the_interval_of_a_high_sensitivity_holds_with_few_positives(simulate):
         assert binom.pmf(np.arange(31), 30, truth)[(low <= truth) & (truth <= high)].sum() > 0.93
 
 
-def test_resampling_images_instead_of_patients_would_not(simulate):
+def test_resampling_images_instead_of_patients_gives_too_little_coverage(simulate):
     population = simulate(400_000, seed=TRIALS)
     samples = (replace(simulate(100, visits=3, seed=seed), patients=None) for seed in range(100))
     intervals = [bootstrap(sample, ["auroc"], QUICK)["auroc"]["a"].interval() for sample in samples]
