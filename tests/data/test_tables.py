@@ -138,6 +138,17 @@ def test_a_workbooks_failed_formula_is_not_a_negative(dataset, cell, message):
         survey(folder)
 
 
+def test_a_cell_merged_over_a_patients_rows_counts_for_each(dataset):
+    folder, book = dataset({}), openpyxl.Workbook()
+    for row in (["Image"], ["image", "patient", "Edema"], ["a", "p", 1], ["b"], ["c"], ["d", "q"]):
+        book.active.append(row)
+    for cells in ("A1:C1", "B3:B5", "C3:C5", "H5:H9"):
+        book.active.merge_cells(cells)
+    book.save(folder / "labels.xlsx")
+    manifest = survey(folder).manifest
+    assert (manifest.patients.tolist(), manifest.targets[:, 0].tolist()) == (list("pppq"), [1, 1, 1, 0])
+
+
 def test_a_table_cut_off_anywhere_is_refused_or_right(dataset):
     """But for a cut after the last delimiter, which no reader can tell from a blank."""
     header, text = "image,Edema,Mass\n", "a,1,1\nb,-1,1.0\n"
