@@ -77,7 +77,7 @@ def attention(device: str = "cpu", rounds: int = 3) -> None:
         backbone = build_backbone(attention=name)
         noise = Noise(head_scale(backbone.architecture, [(0,) if name == "hma" else ()]).to(device))
         works[name] = partial(
-            learn, Dino(backbone, MultiCropInferer(), DinoSettings(), device != "cpu").to(device), noise
+            learn, Dino(backbone, MultiCropInferer(), DinoSettings(), device != "cpu", group_size=1).to(device), noise
         )
     seconds = median_seconds(works, rounds)
     print(f"{'attention':18}{'images/s':>10}{'time against softmax':>22}")

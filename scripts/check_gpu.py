@@ -71,8 +71,14 @@ def run_checks(scratch: Path, device: str) -> bool:
             "the defaults under torchrun": (partial(under_torchrun, ranks=ranks, compile=True, precision="auto"), 0.05),
         }
     plain, passed = losses(train("plain")), []
+    references = dict.fromkeys(checks, plain)
+    if device == "cuda":
+        contrasted = partial(train, contrast_weight=5, contrast_group=8)
+        name = "compiled bf16 against eager fp32 with the contrastive term"
+        checks[name] = partial(contrasted, compile=True, precision="bf16"), 0.05
+        references[name] = losses(contrasted("contrasted"))
     for name, (check, tolerance) in checks.items():
-        gap = float((losses(check(name.replace(" ", "_"))) - plain).abs().max())
+        gap = float((losses(check(name.replace(" ", "_"))) - references[name]).abs().max())
         passed.append(gap <= tolerance)
         print(f"{'ok' if passed[-1] else 'FAILED':7}{name}: losses differ by {gap:.1e}, of {tolerance} allowed")
     return all(passed)

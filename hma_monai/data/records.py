@@ -34,26 +34,36 @@ def write_skipped(folder: Path, manifests: Sequence[Manifest]) -> list[str]:
     return [f"Unreadable images that were left out: {len(rows):,}. They are listed in {SKIPPED}."]
 
 
-def write_pretrained_on(folder: Path, images: Manifest) -> None:
-    """Every rank must call this."""
+def write_pretrained_on(folder: Path, images: Manifest, init_weights: str | None) -> None:
+    """Record `images`, and those that `init_weights` was pretrained on. Every rank must call this."""
 
     def write() -> None:
         with replacing(folder / PRETRAINED_ON) as partial:
-            np.save(partial, _path_hashes(images))
+            np.save(partial, np.union1d(_path_hashes(images), _pretrained_on([init_weights] if init_weights else [])))
 
     on_main_rank(write)
 
 
-def pretraining_notes(backbones: Sequence[str], scored: Sequence[Manifest]) -> list[str]:
-    """A note for each of `scored` that has files which one of `backbones` was pretrained on, as far as it recorded."""
-    folders = [path.parent if path.is_file() else path for path in (Path(name).expanduser() for name in backbones)]
-    records = [np.load(folder / PRETRAINED_ON) for folder in folders if (folder / PRETRAINED_ON).is_file()]
+def pretraining_notes(backbones: Sequence[str], scored: Sequence[Manifest], name: str | None = None) -> list[str]:
+    """A note for each of `scored` that has files which one of `backbones` was pretrained on, as far as it recorded.
+
+    Args:
+        name: in place of the folder's, for a note that goes into a bundle.
+    """
+    recorded = _pretrained_on(backbones)
     return [
-        f"{seen:,} of the {len(images):,} scored images of {images.name} were pretrained on, without their labels. "
-        "Scores on new patients may be lower. To measure those, pretrain on the data set with its label table."
+        f"{seen:,} of the {len(images):,} scored images of {name or images.name} were pretrained on, without their "
+        "labels. Scores on new patients may be lower. To measure those, pretrain on the data set with its label table."
         for images in scored
-        if records and (seen := np.isin(_path_hashes(images), np.concatenate(records)).sum())
+        if len(recorded) and (seen := np.isin(_path_hashes(images), recorded).sum())
     ]
+
+
+def _pretrained_on(backbones: Sequence[str]) -> np.ndarray:
+    """A backbone may be named by its run's folder, its `checkpoint.pt` or its `models/model.pt`."""
+    paths = [Path(name).expanduser().absolute() for name in backbones]
+    files = [folder / PRETRAINED_ON for path in paths for folder in (path.parents[:2] if path.is_file() else [path])]
+    return np.concatenate([np.empty(0, "<u8"), *(np.load(file) for file in files if file.is_file())])
 
 
 def _path_hashes(images: Manifest) -> np.ndarray:

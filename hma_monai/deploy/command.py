@@ -1,6 +1,7 @@
 """`hma-monai label`."""
 
 import os
+import shlex
 import signal
 from contextlib import suppress
 from importlib.util import find_spec
@@ -9,6 +10,7 @@ from pathlib import Path
 from ..core.errors import InputError
 
 DEFAULT_OUTPUT = "labelling"
+INSTALLER = Path(__file__).with_name("install_monai_label.sh")
 
 
 def label(
@@ -39,7 +41,7 @@ def label(
         seed: decides the folds, and the order of images at random.
     """
     if not find_spec("monailabel"):
-        raise InputError("MONAI Label is not installed. Run scripts/install_monai_label.sh from hma-monai's source.")
+        raise InputError(f"MONAI Label is not installed. In this environment, run: bash {shlex.quote(str(INSTALLER))}")
     from .guards import TOKEN_VARIABLE, Access
 
     token = os.environ.get(TOKEN_VARIABLE)

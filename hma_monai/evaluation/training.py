@@ -64,13 +64,12 @@ class ClassifierTrainer:
                 training_fingerprint=dataset.split("train").fingerprint(),
                 facts=label_facts(dataset.labels, settings)
                 | training_facts(training.manifest, backbones, settings, settings.seed),
-                notes=tuple(fit_notes(fit, dataset.labels)),
+                notes=(
+                    *fit_notes(fit, dataset.labels),
+                    *pretraining_notes(settings.backbone, [test.manifest], "this model's own test split"),
+                ),
             )
-            notes = (
-                *model.notes,
-                *write_skipped(folder, [images.manifest]),
-                *pretraining_notes(settings.backbone, [test.manifest]),
-            )
+            notes = (*model.notes, *write_skipped(folder, [images.manifest]))
             scores = _held_out_scores(fit, training.manifest)
             if np.isfinite(test.manifest.targets).any():
                 result = scored(

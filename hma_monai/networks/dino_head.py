@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .linear import Linear, linear
+from .noise import is_eager_cpu
 from .vit import initialise_linear
 
 
@@ -25,11 +26,12 @@ class DinoHead(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """(…, width) to (…, prototypes)."""
         # Dividing the few outputs by the prototypes' lengths is cheaper than normalising the large matrix.
-        return linear(F.normalize(self.mlp(x), dim=-1), self.prototypes) / _RowLengths.apply(self.prototypes)
+        lengths = _RowLengths.apply(self.prototypes) if is_eager_cpu(x) else self.prototypes.norm(dim=1)
+        return linear(F.normalize(self.mlp(x), dim=-1), self.prototypes) / lengths
 
 
 class _RowLengths(torch.autograd.Function):
-    """``matrix.norm(dim=1)``. Its gradient takes one pass over the matrix, where torch's takes three."""
+    """``matrix.norm(dim=1)``. Its gradient takes one pass over the matrix, where eager torch's takes three."""
 
     @staticmethod
     def forward(ctx: Any, matrix: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from .noise import is_eager_cpu
 
 _HAS_ONEDNN_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-# Below these, calling oneDNN costs more than it saves.
-_LEAST_PRODUCTS, _LEAST_ROWS = 4_000_000, 64
+_LEAST_PRODUCTS = 4_000_000  # below this, calling oneDNN costs more than it saves
+_LEAST_ROWS = 64  # the same for a weight's gradient, which is a sum over rows
 
 
 class Linear(nn.Linear):
@@ -29,7 +29,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and is_eager_cpu(x)
         and torch.backends.mkldnn.enabled
         and x.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
+        and not (torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active())
         and x.numel() * len(weight) >= _LEAST_PRODUCTS
     ):
         return _OneDnnLinear.apply(x, weight, bias)
@@ -47,10 +47,10 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        rows, needed = gradient.flatten(0, -2), ctx.needs_input_grad
+        rows, needed = gradient.reshape(-1, len(weight)), ctx.needs_input_grad
         return (
             _product(gradient, weight.T) if needed[0] else None,
-            _weight_gradient(rows, x.flatten(0, -2)) if needed[1] else None,
+            _weight_gradient(rows, x.reshape(len(rows), -1)) if needed[1] else None,
             rows.sum(0) if needed[2] else None,
         )
 
@@ -60,4 +60,6 @@ def _weight_gradient(gradient: Tensor, x: Tensor) -> Tensor:
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if torch.is_grad_enabled():  # only in a backward pass that will itself be differentiated
+        return F.linear(x, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")

@@ -57,5 +57,5 @@ def prediction_noise(architecture: Architecture, passes: int, seed: int = 0) -> 
 
 
 def is_eager_cpu(tensor: Tensor) -> bool:
-    """Only here does it pay to leave out work that is multiplied by zero: a GPU or a compiler wants fixed shapes."""
+    """Here it pays to skip work and to choose kernels by hand. A GPU or a compiler gains more from fixed shapes."""
     return tensor.device.type == "cpu" and not (torch.compiler.is_compiling() or torch.jit.is_tracing())

@@ -65,7 +65,8 @@ class StepBatches:
 
     def __init__(self, pixels: Pixels, settings: PretrainingSettings, schedule: Schedule) -> None:
         self.pixels, self.settings, self.schedule = pixels, settings, schedule
-        self.mine = my_share(schedule.batch_size, settings.group_size(schedule.batch_size))
+        self.group_size = settings.group_size(schedule.batch_size)
+        self.mine = my_share(schedule.batch_size, self.group_size)
         self.order = lru_cache(maxsize=2)(self._shuffle)
         self.masks = lru_cache(maxsize=4)(self._draw_masks)
 

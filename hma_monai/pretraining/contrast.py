@@ -23,19 +23,22 @@ class ContrastSettings(Settings):
     contrast_temperature: PositiveFloat = 0.3
     """Divides that term's cosines."""
     contrast_group: int = Field(32, ge=2)
-    """The most images that it compares with each other. Ranks and micro-batches take whole groups."""
+    """How many images it compares with each other. Ranks and micro-batches take whole groups."""
 
     def group_size(self, batch_size: int) -> int:
-        """Images that must pass through the networks together."""
+        """Images that must pass through the networks together: `contrast_group`, or a size near it that fits."""
         if not self.contrast_weight:
             return 1
-        size = max(size for size in range(1, self.contrast_group + 1) if batch_size % size == 0)
-        if size == 1:
-            raise InputError(
-                f"A batch of {batch_size} images cannot be cut into equal groups for the contrastive term. "
-                f"Make 'batch_size' a multiple of {self.contrast_group}, and at most the number of training images."
-            )
-        return size
+        wanted = self.contrast_group
+        for size in range(wanted, (wanted - 1) // 2, -1):
+            if size > 1 and batch_size % size == 0:
+                return size
+        if batch_size < 2 * wanted:
+            return batch_size
+        raise InputError(
+            f"A batch of {batch_size} images cannot be cut into equal groups of about 'contrast_group' ({wanted}). "
+            f"Try --batch_size {batch_size // wanted * wanted}."
+        )
 
 
 class Contrast(nn.Module):
@@ -53,7 +56,9 @@ class Contrast(nn.Module):
         x = features.unflatten(1, (-1, self.group_size))
         for layer in self.hidden:
             # Batch normalisation within a group. A new network's features differ little between images.
-            x = F.gelu(F.layer_norm(layer(x).float().mT, [self.group_size]).mT)
+            x = layer(x).float()
+            variance, mean = torch.var_mean(x, -2, correction=0, keepdim=True)
+            x = F.gelu((x - mean) * (variance + 1e-5).rsqrt())
         x = self.output(x)
         with torch.autocast(x.device.type, enabled=False):
             return contrastive_loss(x.float(), self.temperature)

@@ -27,10 +27,10 @@ class PretrainingData:
                 "at least 2. Validation and test images are never pretrained on."
             )
         is_new = not (settings.output_dir / CHECKPOINT).exists()
-        if is_new and settings.modality == "chest_xray" and look_like_fundus(self.listed):
+        if is_new and "modality" not in settings.model_fields_set and look_like_fundus(self.listed):
             raise InputError(
-                f"The images in {settings.dataset_dir} are red, as fundus photographs are, and the modality "
-                "chest_xray would turn them grey. Add --modality fundus."
+                f"The images in {settings.dataset_dir} are red, as fundus photographs are, and the default "
+                "modality would turn them grey. Add --modality fundus, or --modality chest_xray if they are X-rays."
             )
 
     @property

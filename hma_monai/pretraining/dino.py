@@ -71,7 +71,7 @@ class Dino(nn.Module):
         inferer: MultiCropInferer,
         settings: DinoSettings,
         bf16: bool,
-        group_size: int = 1,
+        group_size: int,
     ) -> None:
         super().__init__()
         self.inferer, self.bf16 = inferer, bf16

@@ -1,7 +1,6 @@
 """How a step is computed on the device at hand. Nothing here changes the mathematics."""
 
 import ctypes
-import math
 import platform
 from dataclasses import dataclass
 from typing import Literal
@@ -35,6 +34,8 @@ class Execution:
     compile: bool
     cuda_graphs: bool
     micro_batch_size: int
+    is_oversized: bool
+    """Whether one group is more than the user asked for, or than the memory is likely to hold."""
 
 
 def plan_execution(
@@ -48,15 +49,17 @@ def plan_execution(
     has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     torch.cuda.empty_cache()  # or what an earlier run in this process has freed would count as taken
     budget = _USABLE_GPU_SHARE * torch.cuda.mem_get_info(device)[0] if on_gpu else _CPU_ACTIVATION_BYTES
-    most = max(1, min(images, int(budget / bytes_per_image)))
+    wanted = max(1, min(images, settings.micro_batch_size or int(budget / bytes_per_image)))
+    most, groups = max(1, wanted // group_size), images // group_size
     # Equal micro-batches have one shape, and so compile once.
-    even = next((size for size in range(most, most // 2, -1) if images % size == 0), most)
+    even = next((size for size in range(most, most // 2, -1) if groups % size == 0), most)
     return Execution(
         device=device,
         bf16=settings.precision == "bf16" or (settings.precision == "auto" and has_bf16),
         compile=on_gpu if settings.compile is None else settings.compile,
         cuda_graphs=on_gpu and settings.cuda_graphs,
-        micro_batch_size=min(math.ceil((settings.micro_batch_size or even) / group_size) * group_size, images),
+        micro_batch_size=group_size * (most if settings.micro_batch_size else even),
+        is_oversized=group_size > wanted,
     )
 
 

@@ -21,7 +21,7 @@ _STATISTICS = ("loss", "teacher_entropy", "batch_entropy", "gradient_norm", "con
 
 
 def named_statistics(statistics: Tensor) -> dict[str, float]:
-    """What a `DinoStep` returns, by name. Plain DINO has no `contrast_loss`."""
+    """What a `DinoStep` returns, by name. Plain DINO has no `contrast_loss`, nor have its checkpoints' sums."""
     return dict(zip(_STATISTICS, statistics.tolist(), strict=False))
 
 

@@ -91,7 +91,7 @@ class DinoTrainer(Trainer):
             self.fire_event(DinoEvents.PREPARED)
             write_splits(self.settings.output_dir, self.dataset.all_splits, self.dataset.manifest.skipped)
             if self.progress.step < self.last_step:
-                write_pretrained_on(self.settings.output_dir, self.dataset.manifest)
+                write_pretrained_on(self.settings.output_dir, self.dataset.manifest, self.settings.init_weights)
                 self._announce()
                 self.state.epoch_length = self.schedule.steps_per_epoch
                 self.state.iteration, self.state.epoch = self.progress.step, len(self.progress.epochs)
@@ -111,15 +111,15 @@ class DinoTrainer(Trainer):
         settings, device = self.settings, self.state.device
         self.schedule = Schedule(settings, len(self.dataset))
         size = self.schedule.batch_size
-        group_size = settings.group_size(size)
+        self.batches = StepBatches(self.dataset.pixels, settings, self.schedule)
+        group_size = self.batches.group_size
         if len(set(gather(self.dataset.readable_fingerprint))) > 1:
             raise InputError("The ranks could not all read the same images. Check each node's copy of the data.")
         if size < group_size * world_size():
+            other_way = f", or a smaller --contrast_group than {group_size}" if group_size > 1 else ""
             raise InputError(
-                f"A batch of {size} images cannot be shared by {world_size()} ranks. "
-                f"Use fewer ranks, or a batch_size of at least {group_size * world_size()}."
+                f"A batch of {size} images cannot be shared by {world_size()} ranks. Use fewer ranks{other_way}."
             )
-        self.batches = StepBatches(self.dataset.pixels, settings, self.schedule)
         images = len(range(size)[self.batches.mine])
         self.execution = plan_execution(settings, device, images, settings.bytes_per_image, group_size)
         if device.type == "cpu":
@@ -137,8 +137,14 @@ class DinoTrainer(Trainer):
             f"Batch {schedule.batch_size} over {world_size()} × {execution.device.type} in micro-batches of "
             f"{execution.micro_batch_size}, {'bf16' if execution.bf16 else 'fp32'}; "
             f"peak learning rate {schedule.peak_learning_rate:.3g}."
-            + ("\nThe first step compiles the networks, which takes some minutes." if execution.compile else "")
         )
+        if self.settings.contrast_weight:
+            say(f"The contrastive term compares groups of {self.batches.group_size} images.")
+        if execution.is_oversized:
+            gigabytes = execution.micro_batch_size * self.settings.bytes_per_image / 1e9
+            say(f"A group cannot be split, and needs about {gigabytes:.1f} GB. To need less, lower --contrast_group.")
+        if execution.compile:
+            say("The first step compiles the networks, which takes some minutes.")
 
     def _load_batches(self) -> Iterator[Batch]:
         def load(step: int) -> Batch:
@@ -154,10 +160,10 @@ class DinoTrainer(Trainer):
             after_micro_batch = partial(self.fire_event, DinoEvents.MICRO_BATCH_COMPLETED)
             statistics = self.step(self.progress.step, batchdata, after_micro_batch)
         except torch.OutOfMemoryError as error:
-            raise InputError(
-                f"The GPU has too little memory for micro-batches of {self.execution.micro_batch_size}. "
-                "Run the same command with a smaller --micro_batch_size."
-            ) from error
+            size, remedy = self.execution.micro_batch_size, "Run the same command with a smaller --micro_batch_size."
+            if size == self.batches.group_size > 1:
+                remedy = "That is one group of the contrastive term: start a run with a smaller --contrast_group."
+            raise InputError(f"The GPU has too little memory for micro-batches of {size}. {remedy}") from error
         self.progress.add_step(statistics)
         if self.progress.step % _STEPS_BETWEEN_NAN_CHECKS == 0:
             self.progress.require_finite()

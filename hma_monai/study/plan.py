@@ -77,7 +77,7 @@ def _pretraining(study: Study, method: Method, seed: int) -> Run:
         seed=seed,
         bundle=PRETRAINING,
         configs=("train", *study.overlays, *method.overlays),
-        keys=keys | {"modality": study.modality},
+        keys=keys | study.model_dump(include=study.model_fields_set & {"modality"}),
     )
 
 

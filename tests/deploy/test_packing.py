@@ -8,7 +8,6 @@ import venv
 from importlib.metadata import distribution
 from pathlib import Path
 from shutil import copytree
-from string import ascii_lowercase
 from zipfile import ZipFile
 
 import numpy as np
@@ -50,14 +49,10 @@ def hardest(train, tiny_backbone):
 
 
 @pytest.fixture(scope="session")
-def zero_shot(train, chest_phantoms, tmp_path_factory):
-    """With an untrained text encoder that reads letter by letter."""
-    transformers, folder = pytest.importorskip("transformers"), tmp_path_factory.mktemp("tiny-bert")
-    letters = [prefix + letter for prefix in ("", "##") for letter in ascii_lowercase]
-    (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]))
-    config = transformers.BertConfig(vocab_size=57, hidden_size=12, num_hidden_layers=1, initializer_range=0.3)
-    transformers.BertModel(config).save_pretrained(folder)
-    return train("chest_xray_zero_shot", dataset_dir=chest_phantoms, text_encoder=str(folder), epochs=2, components=8)
+def zero_shot(train, chest_phantoms, tiny_encoder):
+    return train(
+        "chest_xray_zero_shot", dataset_dir=chest_phantoms, text_encoder=tiny_encoder(), epochs=2, components=8
+    )
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ def always_onednn(monkeypatch):
 
 
 @pytest.mark.parametrize("has_bias", [True, False])
-@pytest.mark.parametrize("shape", [(5, 12), (3, 7, 12), (2, 3, 1, 12), (2, 0, 12)], ids=str)
+@pytest.mark.parametrize("shape", [(5, 12), (3, 7, 12), (2, 3, 1, 12), (2, 0, 12), (12,)], ids=str)
 def test_values_and_gradients_match_torchs_in_double_precision(shape, has_bias):
     torch.manual_seed(0)
     strided = torch.randn(*shape, 2)[..., 0]
@@ -28,6 +28,20 @@ def test_values_and_gradients_match_torchs_in_double_precision(shape, has_bias):
         torch.testing.assert_close(
             *(torch.autograd.grad(y, inputs, gradient, retain_graph=True) for y in (ours, exact))
         )
+
+
+def test_second_derivatives_and_function_transforms_match_torchs():
+    torch.manual_seed(0)
+    x, weight = torch.randn(7, 12, requires_grad=True), torch.randn(9, 12, requires_grad=True)
+
+    def derivatives(layer):
+        def loss(x):
+            return layer(x, weight).sin().sum()
+
+        (slope,) = torch.autograd.grad(loss(x), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), weight), torch.vmap(torch.func.grad(loss))(x)
+
+    torch.testing.assert_close(derivatives(linear), derivatives(F.linear), atol=1e-3, rtol=1e-4)
 
 
 def test_autocast_and_torchs_own_switch_are_obeyed(monkeypatch):

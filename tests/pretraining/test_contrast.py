@@ -34,15 +34,15 @@ def test_loss_and_gradient_match_a_loop_over_groups_and_pairs_of_views(views):
     torch.testing.assert_close(*(torch.autograd.grad(loss, features) for loss in (ours, plain)), atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.parametrize(("batch_size", "expected"), [(64, 16), (24, 12), (7, 7)])
-def test_groups_are_equal_and_as_large_as_allowed(batch_size, expected):
+@pytest.mark.parametrize(("batch_size", "expected"), [(64, 16), (24, 12), (7, 7), (29, 29), (40, 10)])
+def test_groups_are_equal_and_near_the_size_asked_for(batch_size, expected):
     assert ContrastSettings(contrast_weight=1, contrast_group=16).group_size(batch_size) == expected
     assert ContrastSettings().group_size(batch_size) == 1
 
 
 def test_a_batch_that_has_no_equal_groups_is_refused():
-    with pytest.raises(InputError, match="a multiple of 16"):
-        ContrastSettings(contrast_weight=1, contrast_group=16).group_size(17)
+    with pytest.raises(InputError, match="--batch_size 32"):
+        ContrastSettings(contrast_weight=1, contrast_group=16).group_size(34)
 
 
 def test_the_term_is_learned_and_neither_micro_batches_nor_a_pause_change_it(pretrain, reference, tmp_path):

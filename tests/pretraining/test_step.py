@@ -31,7 +31,7 @@ def make_step(tiny_keys):
         settings = PretrainingSettings.parse(tiny_keys | {"output_dir": "unused", "batch_size": 6} | keys)
         torch.manual_seed(0)
         backbone = VisionTransformer(settings.part(Architecture))
-        dino = Dino(backbone, MultiCropInferer(), settings, bf16=settings.precision == "bf16")
+        dino = Dino(backbone, MultiCropInferer(), settings, settings.precision == "bf16", settings.group_size(6))
         schedule, execution = Schedule(settings, 12), plan_execution(settings, torch.device("cpu"), 6, 1)
         batches = StepBatches(PretrainingData(settings).pixels, settings, schedule)
         return DinoStep(dino, settings, schedule, execution), batches
@@ -121,7 +121,9 @@ def test_the_step_compiles_to_one_graph_that_masks_and_schedules_do_not_change(m
     monkeypatch.setattr(
         torch, "compile", lambda model, **options: real_compile(model, **options | {"backend": counter})
     )
-    keys = {"attention": attention, "mask_probability": 0.6, "depth": 2 if attention == "hma" else 1}
+    keys = {"attention": attention, "mask_probability": 0.6, "depth": 1}
+    if attention == "hma":
+        keys |= {"depth": 2, "contrast_weight": 1, "contrast_group": 3}
     (compiled, batches), (eager, _) = (
         make_step(**keys, compile=True, micro_batch_size=3),
         make_step(**keys, micro_batch_size=3),
@@ -132,6 +134,15 @@ def test_the_step_compiles_to_one_graph_that_masks_and_schedules_do_not_change(m
             torch.testing.assert_close(statistics, eager(index, batches[index]), atol=1e-3, rtol=1e-3)
     assert counter.frame_count == 1  # a graph break would have raised: the step asks for the full graph
     assert attention != "hma" or len({str(batches[index].head_scale) for index in range(6)}) > 2
+
+
+@pytest.mark.parametrize(
+    ("asked", "bytes_per_image", "expected", "is_oversized"),
+    [(None, 2.5e7, 32, False), (None, 1e8, 16, True), (50, 1, 48, False), (4, 1, 16, True), (99, 1, 64, False)],
+)
+def test_micro_batches_round_down_to_whole_groups(asked, bytes_per_image, expected, is_oversized):
+    plan = plan_execution(ExecutionSettings(micro_batch_size=asked), torch.device("cpu"), 64, bytes_per_image, 16)
+    assert (plan.micro_batch_size, plan.is_oversized) == (expected, is_oversized)
 
 
 @pytest.mark.parametrize(

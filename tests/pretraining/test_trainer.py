@@ -144,11 +144,14 @@ def test_fundus_photographs_are_not_pretrained_in_grey_by_mistake(pretrain, fund
     with pytest.raises(InputError, match="--modality fundus"):
         pretrain(run.folder, dataset_dir=fundus_phantoms)
     assert not run.folder.exists()
+    pretrain(run.folder, dataset_dir=fundus_phantoms, modality="chest_xray", max_steps=0)  # as a tinted film would need
+    assert load_backbone(run.folder).preprocessing["modality"] == "chest_xray"
 
 
 @pytest.mark.parametrize("config", ["train", "evaluate"])
 def test_a_report_tells_of_test_images_that_were_pretrained_on(pretrain, reference, chest_phantoms, tmp_path, config):
-    on_everything = pretrain(dataset_dir=chest_phantoms / "images", max_steps=1)
+    first = pretrain(dataset_dir=chest_phantoms / "images", max_steps=1)
+    on_everything = pretrain(init_weights=first.folder / "models" / "model.pt", max_steps=1)
     count = len((chest_phantoms / "test_list.txt").read_text().split())
     keys = {"dataset_dir": chest_phantoms, "bootstrap_resamples": 100, "labels": "Cardiomegaly"}
     keys |= {"label_fractions": []} if config == "evaluate" else {}
@@ -156,6 +159,8 @@ def test_a_report_tells_of_test_images_that_were_pretrained_on(pretrain, referen
         folder = tmp_path / run.folder.name
         run_bundle("chest_xray_classification", config, **keys, backbone=run.folder, output_dir=folder)
         assert (f"{count} of the {count} scored" in (folder / "report.html").read_text()) == (run is on_everything)
+        if config == "train":
+            assert ("were pretrained on" in (folder / "docs" / "README.md").read_text()) == (run is on_everything)
 
 
 def test_the_same_command_restores_a_lost_licence_and_keeps_an_edited_card(pretrain, tmp_path):

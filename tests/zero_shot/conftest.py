@@ -1,4 +1,3 @@
-import string
 from pathlib import Path
 
 import numpy as np
@@ -51,25 +50,6 @@ def world():
 @pytest.fixture(scope="session")
 def trial(world):
     return world.fit()
-
-
-@pytest.fixture(scope="session")
-def tiny_encoder(tmp_path_factory):
-    """Makes the folder of an untrained BERT that reads letter by letter."""
-    transformers = pytest.importorskip("transformers")
-
-    def make(pooler=True):
-        folder = tmp_path_factory.mktemp("tiny_bert")
-        pieces = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
-        (folder / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *pieces]))
-        sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
-        config = transformers.BertConfig(vocab_size=5 + len(pieces), initializer_range=0.3, **sizes)
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            transformers.BertModel(config, add_pooling_layer=pooler).save_pretrained(folder)
-        return str(folder)
-
-    return make
 
 
 @pytest.fixture(scope="session")
