@@ -19,6 +19,9 @@ COMMANDS = {
     "label": ("deploy.command", "label images and improve a classifier, in MONAI Label"),
     "bundles": ("core.bundles", "print the folder that holds the bundles"),
 }
+_BUNDLE_HINT = """Pretraining, training, evaluation and prediction are MONAI bundles. For example:
+  python -m monai.bundle run --config_file "$(hma-monai bundles)/chest_xray_classification/configs/train.json" \\
+      --dataset_dir DATA --output_dir RUN"""
 
 
 def main() -> None:
@@ -27,12 +30,17 @@ def main() -> None:
     if name in ("--help", "-h"):
         print(f"hma-monai {__version__}\n\nusage: hma-monai COMMAND [--help]\n")
         print("\n".join(f"  {command:9}{summary}" for command, (_, summary) in COMMANDS.items()))
+        print(f"\n{_BUNDLE_HINT}")
+    elif name == "--version":
+        print(__version__)
     elif name in COMMANDS:
         command = getattr(import_module(f".{COMMANDS[name][0]}", __package__), name)
         _refuse_unknown_options(command, sys.argv[2:])
         fire.Fire({name: command}, name="hma-monai")
     else:
-        raise InputError(f"Unknown command '{name}'.{did_you_mean(name, COMMANDS)} See `hma-monai --help`.")
+        raise InputError(
+            f"Unknown command '{name}'.{did_you_mean(name, COMMANDS)} See `hma-monai --help`.\n{_BUNDLE_HINT}"
+        )
 
 
 def _refuse_unknown_options(command: Callable[..., object], arguments: list[str]) -> None:

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from .core.bundles import run_bundle
+from .data.names import PHANTOM_NOTICE
 from .data.phantoms import write_phantoms
 from .evaluation.model import BUNDLES
-
-_NOTICE = "These images are synthetic phantoms. The scores show that the tool works, and say nothing about patients."
 
 
 def demo(output_dir: str = "runs/demo", images: int = 1000, epochs: int = 10) -> None:
@@ -18,7 +17,7 @@ def demo(output_dir: str = "runs/demo", images: int = 1000, epochs: int = 10) ->
         epochs: Of pretraining.
     """
     root = Path(str(output_dir))
-    print(_NOTICE)
+    print(f"{PHANTOM_NOTICE}\nThe pretraining is too short to add much: it only shows that each step works.")
     for modality, classifier in BUNDLES.items():
         folder = root / modality
         print(f"\n== {modality}: drawing phantoms")
@@ -34,5 +33,5 @@ def demo(output_dir: str = "runs/demo", images: int = 1000, epochs: int = 10) ->
         run_bundle(
             classifier, "evaluate", **common, output_dir=folder / "evaluation", backbone=backbone, ood_dirs=[elsewhere]
         )
-    print(f"\n{_NOTICE}\nOpen the reports:")
+    print(f"\n{PHANTOM_NOTICE}\nOpen the reports:")
     print("\n".join(f"  {(root / modality / 'evaluation' / 'report.html').resolve()}" for modality in BUNDLES))

@@ -3,7 +3,7 @@ import sys
 import pandas as pd
 import pytest
 
-from hma_monai import InputError
+from hma_monai import InputError, __version__
 from hma_monai.cli import COMMANDS, main
 from hma_monai.core.bundles import BUNDLES
 
@@ -20,6 +20,10 @@ def command(monkeypatch, capsys):
 
 def test_help_lists_every_command(command):
     assert all(f"\n  {name} " in command() for name in COMMANDS)
+
+
+def test_version(command):
+    assert command("--version") == f"{__version__}\n"
 
 
 def test_bundles_prints_where_they_are(command):
@@ -41,4 +45,5 @@ def test_the_demo_learns_both_tasks_and_says_that_its_data_are_synthetic(command
         assert set(auroc.index) == {"id", "ood", "semi_supervised"}
         assert auroc["id"] > 0.75
         assert f"{auroc['id']:.3f}" in printed
+        assert "synthetic phantoms" in (tmp_path / modality / "evaluation" / "report.html").read_text()
         assert str(tmp_path / modality / "evaluation" / "report.html") in printed

@@ -129,7 +129,8 @@ def read_description(folder: Path) -> dict[str, Any]:
 def read_bundle(folder: Path, kind: str) -> StoredBundle:
     description = read_description(folder)
     if description["kind"] != kind:
-        raise InputError(f"{folder} holds a {description['kind']} model, but a {kind} model is needed here.")
+        hint = " To use a trained classifier, give it as --model." if kind == "backbone" else ""
+        raise InputError(f"{folder} holds a {description['kind']} model, but a {kind} model is needed here.{hint}")
     return StoredBundle(kind=kind, spec=description["spec"], weights=load_tensors(folder / WEIGHTS))
 
 

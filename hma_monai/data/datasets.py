@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from .folders import identical_files, is_image, is_stray, locate, stem, walk
 from .formats import FORMATS, NIH_LISTS, OWN, Format
 from .manifest import Manifest
 from .medmnist import read_medmnist
-from .names import listing
+from .names import PHANTOM_MARKER, PHANTOM_NOTICE, listing
 from .policy import TablePolicy
 from .rows import Rows, build_manifest, join
 from .tables import Table, read_table
@@ -23,6 +23,10 @@ _LIKE_A_TABLE = (
     "labels.txt", "labels.json", *NIH_LISTS.values(),
 )  # fmt: skip
 _DEFAULT_POLICY = TablePolicy()
+_NO_PATIENTS = (
+    "The table has no `patient` column, so each image counts as a patient. If some have several images, add one: "
+    "or a patient may be both trained on and scored."
+)
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,13 @@ def survey(path: str | Path, policy: TablePolicy = _DEFAULT_POLICY) -> Survey:
     files = locate(root, rows.images.tolist(), rows.place, format.image_folders, format.telling_parts)
     missing = {rows.images[row]: f"no such file ({rows.place(row)})" for row, file in enumerate(files) if not file}
     found = [file or name for file, name in zip(files, rows.images, strict=True)]
+    notes = [PHANTOM_NOTICE] if (root / PHANTOM_MARKER).exists() else []
     if rows.patients is None and rows.splits is None:
+        notes.append(_NO_PATIENTS)
         rows.patients = _stand_in_patients(root, rows.images.tolist(), found)
     rows.images = np.array(found, object)
     manifest = build_manifest(rows, root, format.name, policy)
+    manifest = replace(manifest, notes=(*notes, *manifest.notes))
     kept = set(manifest.images.tolist()) if missing else set()
     return Survey(manifest, {image: why for image, why in missing.items() if image in kept}, rows.unused_columns)
 

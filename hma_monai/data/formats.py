@@ -11,6 +11,7 @@ from ..core.errors import InputError, did_you_mean
 from . import cells
 from .folders import stem
 from .names import CHEXPERT_LABELS, NIH_LABELS, label_key, plain, usual_name
+from .roles import check_role
 from .rows import GRADE, Rows
 from .tables import Column, Table
 
@@ -20,13 +21,12 @@ _PATIENT = ("patient", "patient id", "subject", "subject id")
 _SPLIT = ("split", "subset", "partition")
 _GROUPS = {
     "sex": (cells.sex, ("sex", "gender", "patient sex", "patient gender")),
-    "age": (cells.age_band, ("age", "patient age")),
+    "age": (cells.age_band, ("age", "patient age", "age (years)", "age years")),
     "view": (cells.view, ("view", "view position", "AP/PA", "Frontal/Lateral")),
 }
 _DESCRIPTIONS = (*_IMAGE, *_PATIENT, *_SPLIT, GRADE, *(title for _, titles in _GROUPS.values() for title in titles))
 _ROW_COUNTER = re.compile(r"id|#|no|row|index|unnamed:\d+")
 _CHEXPERT_PATH = re.compile(r"(?:[^/]*/)*?((?:[^/]+/)?patient\d+/study\d+/.+)", re.IGNORECASE)
-_LIKE_A_PATIENT = re.compile(r"patient|subject|person|participant|mrn|^case|^(p|pat|pt)?id$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,7 +170,7 @@ def _own(table: Table, image_name: Callable[[str], str] = cells.image) -> Rows:
     for key, column in table.columns.items():
         if key in map(plain, _DESCRIPTIONS):
             continue
-        _check_role(column, has_patient=patients is not None, has_split=splits is not None)
+        check_role(column, has_patient=patients is not None, has_split=splits is not None)
         if _ROW_COUNTER.fullmatch(key) or not _holds_labels(column):
             unused.append(column.title)
         elif (name := usual_name(column.title)) in labels:
@@ -193,22 +193,6 @@ def _holds_labels(column: Column) -> bool:
         return False
     known = usual_name(column.title) in (*CHEXPERT_LABELS, *NIH_LABELS)
     return known or any(text and cells.is_label(text) for text in column.texts)
-
-
-def _check_role(column: Column, *, has_patient: bool, has_split: bool) -> None:
-    """To overlook the patients or the split would put test patients into training."""
-    if column.title.startswith("#") or all(map(cells.is_label, column.texts)):
-        return
-    if not has_patient and _LIKE_A_PATIENT.search(plain(column.title)) and len(column.texts) < len(column.rows):
-        role = "patient"
-    elif not has_split and any(plain(text) in ("train", "training", "test", "testing") for text in column.texts):
-        role = "split"
-    else:
-        return
-    raise InputError(
-        f"{column.path}: the column '{column.title}' seems to give each image's {role}. "
-        f"If it does, call it '{role}'. If not, call it '#{column.title}'."
-    )
 
 
 OWN = Format(name="own", image_titles=_IMAGE, read=_own, tables={"train": ("labels",)})

@@ -38,6 +38,8 @@ class Manifest:
     """Whether the test split is the data set's own, rather than absent or made by us."""
     skipped: dict[str, str] = field(default_factory=dict)
     """The images left out under `skip_unreadable`, each with the reason."""
+    notes: tuple[str, ...] = ()
+    """What a reader of scores on the whole data set should know."""
 
     @property
     def name(self) -> str:
@@ -82,7 +84,8 @@ class Manifest:
         """Only the labels `names`, in that order and spelling."""
         if names and not self.labels:
             raise InputError(
-                f"{self.root} has no labels. It needs a labels.csv with a 0/1 column per label, or `grade`."
+                f"{self.root} has no labels. It needs a labels.csv with a 0/1 or yes/no column per label, or `grade`. "
+                "`hma-monai inspect` lists the columns that are not read."
             )
         column_of = {label_key(label): column for column, label in enumerate(self.labels)}
         columns: list[int] = []

@@ -15,6 +15,8 @@ NIH_LABELS = (
 )  # fmt: skip
 """In the order of ChestMNIST's columns."""
 REFERABLE = "referable"
+PHANTOM_MARKER = ".phantoms"
+PHANTOM_NOTICE = "The images are synthetic phantoms: these figures say nothing about patients."
 
 
 def plain(name: str) -> str:

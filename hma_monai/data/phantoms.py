@@ -14,6 +14,7 @@ from ..core.files import explaining_write_errors, write_csv, write_text
 from .drawing import draw_chest, draw_fundus
 from .formats import NIH_LISTS
 from .images import as_picture
+from .names import PHANTOM_MARKER
 
 Site = Literal["home", "elsewhere"]
 _PREVALENCE = {
@@ -34,6 +35,7 @@ def write_phantoms(
     write = {"chest_xray": _write_chests, "fundus": _write_fundi}[modality]
     with explaining_write_errors(folder):
         (folder / "images").mkdir(parents=True, exist_ok=True)
+        (folder / PHANTOM_MARKER).touch()
         write(folder, images, size, elsewhere, np.random.default_rng([seed, elsewhere]))
     return folder
 

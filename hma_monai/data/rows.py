@@ -1,6 +1,6 @@
 """From what the tables say to a manifest: repeated rows, patients, splits and label policies."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -92,7 +92,15 @@ def build_manifest(rows: Rows, root: Path, format: str, policy: TablePolicy) -> 
         targets=targets[keep],
         groups={name: values[keep].astype(str) for name, values in rows.groups.items()},
         defines_test=rows.splits is not None and bool((rows.splits == "test").any()),
+        notes=tuple(_policy_notes(rows, policy)),
     )
+
+
+def _policy_notes(rows: Rows, policy: TablePolicy) -> Iterator[str]:
+    """A table that is half filled in looks, by default, like one of mostly healthy patients."""
+    cells = [values for name, values in rows.labels.items() if name != GRADE]
+    if policy.blank == "zeros" and (count := sum(np.isnan(values).sum() for values in cells)):
+        yield f"Empty label cells ({count:,}) count as negative. If they are not yet labelled, add --blank ignore."
 
 
 def _firsts(codes: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@
 set -euo pipefail
 pip=(python -m pip --disable-pip-version-check)
 
+echo "Installing MONAI Label, which takes a minute or two."
 "${pip[@]}" install --quiet --no-deps monailabel==0.8.5 pydicom-seg==0.4.1
 "${pip[@]}" install --quiet --no-warn-conflicts \
     --constraint <("${pip[@]}" list --format freeze | grep -iE '^(monai|numpy|pydantic|pydicom|torch)==') \

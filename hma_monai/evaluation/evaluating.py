@@ -28,13 +28,17 @@ from .images import ImageSet, load_images
 from .learner import Fit, FitSettings, Learner
 from .model import TITLES, load_model
 from .results import scored
-from .tables import load_for_scoring, load_labelled, require_labelled
-from .training import TrainingSettings, load_splits
+from .tables import load_for_scoring, load_labelled, require_labelled, table_notes
+from .training import TRAINING_KEYS, TrainingSettings, load_splits
 from .unseen import is_own, unseen_images, without_training_patients
 
 _ONLY_FOR_FITTING = {
     *FitSettings.model_fields, *BackboneSettings.model_fields, "label_fractions", "repeats", "transfer_backbone"
 } - {"modality"}  # fmt: skip
+_NO_RECORD = (
+    "A packed model has no record of its training images. Any that are scored here, such as those it was retrained on "
+    "in MONAI Label, flatter it."
+)
 _NEW_SITE = (
     "{name} is listed as “in distribution” only because it is the dataset_dir: the model was not trained on this table."
 )
@@ -87,6 +91,7 @@ class ClassifierEvaluator:
         transfer = self._backbones(settings.transfer_backbone) if settings.transfer_backbone else None
         weights = {"backbones": backbones.identity(), "transfer": transfer and transfer.identity()}
         with self._claim([dataset, *others], weights):
+            self.notes += table_notes([dataset, *others])
             images = load_splits(dataset, backbones, settings)
             elsewhere = self._elsewhere(others, backbones, images.split("train"))
             self.notes += write_skipped(settings.output_dir, [part.manifest for part in (images, *elsewhere)])
@@ -136,7 +141,10 @@ class ClassifierEvaluator:
         sha256 = weights_hash(classifier.state_dict())
         if not is_own(datasets[0], model):
             self.notes.append(_NEW_SITE.format(name=datasets[0].name))
+        if not (settings.model / TRAINING_KEYS).exists():
+            self.notes.append(_NO_RECORD)
         with self._claim(datasets, {"model": sha256}):
+            self.notes += table_notes(datasets)
             sets = [unseen_images(dataset, model, settings.model, settings, self.notes) for dataset in datasets]
             self.notes += [*model.notes, *write_skipped(settings.output_dir, [images.manifest for images in sets])]
             write_splits(settings.output_dir, sets[0].manifest, {})

@@ -1,4 +1,4 @@
-"""The labelled data sets of a run, checked before any image is opened."""
+"""The labelled data sets of a run, checked before their images are cached."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from ..core.settings import Many, RunSettings
 from ..data.datasets import load_manifest
 from ..data.manifest import Manifest
 from ..data.policy import TablePolicy
-from ..transforms.preprocessing import Preprocessing
+from ..transforms.preprocessing import Preprocessing, look_like_fundus
 from .model import BUNDLES
 
 DEFAULT_LABELS = {
@@ -53,11 +53,23 @@ def require_labelled(manifest: Manifest, part: str) -> Manifest:
     return manifest
 
 
+def table_notes(datasets: Sequence[Manifest]) -> list[str]:
+    """Each data set's notes, under its name unless they hold for all."""
+    notes = [
+        note if all(note in other.notes for other in datasets) else f"{dataset.name}: {note}"
+        for dataset in datasets
+        for note in dataset.notes
+    ]
+    return list(dict.fromkeys(notes))
+
+
 def _default_labels(manifest: Manifest, modality: str) -> tuple[str, ...]:
     found = [name for name, labels in DEFAULT_LABELS.items() if manifest.shared_labels(labels) == labels]
+    if not found and modality == "chest_xray" and manifest.labels and look_like_fundus(manifest):
+        found = ["fundus"]
     if found and modality not in found:
         raise InputError(
-            f"{manifest.root} has the labels of a {found[0]} data set, and this bundle is for {modality} images. "
+            f"{manifest.root} looks like a {found[0]} data set, and this bundle is for {modality} images. "
             f"Use the bundle {BUNDLES[found[0]]}, or name the labels with --labels."
         )
     return DEFAULT_LABELS[modality] if found or not manifest.labels else manifest.labels

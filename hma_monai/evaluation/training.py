@@ -69,7 +69,7 @@ class ClassifierTrainer:
                     *pretraining_notes(settings.backbone, [test.manifest], "this model's own test split"),
                 ),
             )
-            notes = (*model.notes, *write_skipped(folder, [images.manifest]))
+            notes = (*dataset.notes, *model.notes, *write_skipped(folder, [images.manifest]))
             scores = _held_out_scores(fit, training.manifest)
             if np.isfinite(test.manifest.targets).any():
                 result = scored(

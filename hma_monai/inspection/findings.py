@@ -49,8 +49,16 @@ def notes(found: Survey) -> list[str]:
     if not manifest.defines_test and len(manifest.split("test")):
         lines.append("The data set names no test patients, so about a fifth were drawn, by split_seed.")
     if found.unused_columns:
-        lines.append(f"These columns are not read as labels: {', '.join(found.unused_columns)}.")
-    return lines
+        lines.append(
+            f"These columns are not read as labels: {', '.join(found.unused_columns)}. "
+            "A label's column holds 1 and 0, or yes and no."
+        )
+    training = manifest.split("train").targets
+    has_both = (training == 0).any(0) & (training == 1).any(0)
+    constant = [label for label, both in zip(manifest.labels, has_both, strict=True) if not both]
+    if len(training) and constant:
+        lines.append(f"These labels lack positive or negative training images: {', '.join(constant)}.")
+    return [*lines, *manifest.notes]
 
 
 def problems(found: Survey, *, decode: bool) -> list[Problem]:

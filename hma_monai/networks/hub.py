@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from ..core import stored
+from ..core.distributed import say
 from ..core.errors import InputError
 
 _LAYOUTS = (("config.json", "model.safetensors"), (stored.METADATA, stored.WEIGHTS))  # timm's, ours
@@ -16,6 +17,7 @@ def download(name: str) -> Path:
         found = [try_to_load_from_cache(name, file) for file in layout]
         if all(isinstance(path, str) for path in found):
             return _root(str(found[0]), layout[0])
+    say(f"Downloading {name} from the Hugging Face hub, once.")
     failures = []
     for layout in _LAYOUTS:
         try:

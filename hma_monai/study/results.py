@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from ..core.files import write_csv
+from ..data.names import PHANTOM_NOTICE
 from ..metrics.predictions import Provenance
 from ..metrics.scores import METRICS
 from ..reporting.page import FIGURES, REPORT, Section, Table, write_page
@@ -73,7 +74,7 @@ def _radar_section(study: Study, summary: pd.DataFrame, titles: dict[str, str]) 
 def _provenance(study: Study, finished: int, planned: int) -> Provenance:
     notes = []
     if study.is_synthetic:
-        notes.append("The images are synthetic phantoms: these figures say nothing about patients.")
+        notes.append(PHANTOM_NOTICE)
     if finished < planned:
         notes.append(f"Only {finished} of the study's {counted(planned, 'evaluation')} have finished.")
     home, *others = (folder.name for folder in study.data_folders)

@@ -52,7 +52,7 @@ class Experiment:
         inputs = {"data": dataset.fingerprint(), "backbones": backbones.identity(), "texts": self.task.texts}
         with claiming_output(settings, kind, inputs, [*writes, *RESULT_FILES, SPLITS, SKIPPED]):
             self.images = load_splits(dataset.select(protocol_rows(dataset, settings.no_finding)), backbones, settings)
-            self.run_notes += write_skipped(settings.output_dir, [self.images.manifest])
+            self.run_notes += [*self.images.manifest.notes, *write_skipped(settings.output_dir, [self.images.manifest])]
             write_splits(settings.output_dir, dataset, self.images.manifest.skipped)
             features = extract_features(
                 backbones.encoders, self.images.pixels, self.device, settings.cache_dir, with_passes=False

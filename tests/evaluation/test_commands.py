@@ -1,10 +1,12 @@
 """The commands of the manual, with phantoms and a tiny backbone in place of the real ones."""
 
+import os
 import re
 import runpy
 import shlex
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +56,18 @@ def test_the_bundle_commands(checkout, monkeypatch):
     Path("snippet.py").write_text(snippet)
     prediction = runpy.run_path("snippet.py")["prediction"]
     assert prediction.probabilities[0, 0].item() == pytest.approx(row["probability"], abs=1e-4)
+
+
+def test_the_readmes_commands_in_a_shell(checkout):
+    (script,) = (block for block in (ROOT / "README.md").read_text().split("```bash") if block.startswith("\nB="))
+    script = script.partition("```")[0].replace(
+        "run training", f"run training --backbone runs/dino {' '.join(QUICK[2:])}"
+    )
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(["bash", "-e", "-c", script], env=os.environ | {"PATH": path}, check=True, capture_output=True)
+    assert "synthetic phantoms" in Path("runs/chest/report.html").read_text()
+    assert pd.read_csv("runs/predictions/predictions.csv")["image"].nunique() == 80
+    assert "chest/models/model.pt" in zipfile.ZipFile("chest.zip").namelist()
 
 
 @pytest.mark.parametrize(("config", "ranks", "keys"), [("train", 2, {"epochs": 2}), ("evaluate", 3, {"repeats": 1})])

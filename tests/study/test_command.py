@@ -165,6 +165,14 @@ def test_the_shipped_grids_follow_the_thesis(name, methods, epochs):
         assert ours["attention"] == "softmax"
 
 
+@pytest.mark.parametrize("name", ["small_chest", "small_fundus"])
+def test_the_small_studies_differ_from_their_baseline_only_in_attention(name):
+    runs = [run for run in in_order(plan(read_study(name, {}))) if run.stage == "pretraining"]
+    trained = [run.settings for run in runs if run.method.name not in ("random", "transfer")]
+    assert len({settings.attention for settings in trained}) == 6
+    assert len({settings.model_dump_json(exclude={"attention", "seed", "output_dir"}) for settings in trained}) == 1
+
+
 def test_the_documented_study_file_is_valid(tmp_path, capsys):
     page = (Path(__file__).parents[2] / "docs" / "studies.md").read_text(encoding="utf-8")
     (tmp_path / "mine.json").write_text(re.search(r"```json(.*?)```", page, re.DOTALL)[1])
