@@ -26,7 +26,7 @@ from hma_monai.pretraining.execution import keep_freed_memory
 from hma_monai.transforms.multicrop import MultiCropd
 from hma_monai.transforms.preprocessing import Preprocessing, cached_pixels
 
-BATCH = 4  # a CPU's micro-batch
+BATCH = 2  # a CPU's micro-batch
 
 
 def median_seconds(works: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:

@@ -10,8 +10,8 @@ from pydantic import PositiveInt
 
 from ..core.settings import Settings
 
-# This gives ViT-S micro-batches of 4 on a CPU. Smaller ones save little memory and are slower.
-_CPU_ACTIVATION_BYTES = 1.0e9
+# This gives ViT-S micro-batches of 2 on a CPU. Larger ones are hardly faster.
+_CPU_ACTIVATION_BYTES = 0.5e9
 _USABLE_GPU_SHARE = 0.6
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 

@@ -58,7 +58,7 @@ def test_a_trained_model_is_scored_as_it_is(run_chest, trained, chest_phantoms_e
     assert new_site["probability"].equals(predictions(folder, "setting == 'ood'")["probability"])
 
 
-def test_a_model_is_never_scored_on_its_training_patients(run_chest, edited, tmp_path):
+def test_a_model_is_never_scored_on_its_training_patients(run_chest, edited, tmp_path, capsys):
     site = edited(lambda rows: rows.drop(columns="split"))
     model = run_chest("train", dataset_dir=site, split_seed=3)
     test_images = set(predictions(model)["image"])
@@ -67,7 +67,9 @@ def test_a_model_is_never_scored_on_its_training_patients(run_chest, edited, tmp
     assert set(predictions(run_chest("evaluate", model=model, dataset_dir=relabelled))["image"]) == test_images
     shutil.move(site, tmp_path / "moved")
     (model / TRAINING_KEYS).unlink()
+    assert "no record of its training images" not in capsys.readouterr().out
     assert set(predictions(run_chest("evaluate", model=model, dataset_dir=tmp_path / "moved"))["image"]) == test_images
+    assert "no record of its training images" in capsys.readouterr().out
 
 
 def test_a_model_keeps_the_meaning_of_its_label(tiny_backbone, fundus_phantoms, tmp_path):

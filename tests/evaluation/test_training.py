@@ -157,6 +157,15 @@ def test_bad_input_is_refused_with_its_cause(run_chest, trained, tiny_backbone, 
             run_chest("train", **keys)
 
 
+def test_fundus_photographs_with_labels_of_their_own_are_no_chests(run_chest, fundus_phantoms, tmp_path):
+    table = pd.read_csv(fundus_phantoms / "labels.csv")
+    table["Refer"] = table.pop("grade") > 1
+    table.to_csv(tmp_path / "labels.csv", index=False)
+    (tmp_path / "images").symlink_to(fundus_phantoms / "images")
+    with pytest.raises(InputError, match="fundus_dr_classification"):
+        run_chest("train", dataset_dir=tmp_path)
+
+
 @pytest.mark.parametrize("bundle", BOTH)
 @pytest.mark.parametrize(("config", "kind"), [("train", "train"), ("inference", "infer")])
 def test_the_configs_have_what_monai_requires(bundle, config, kind):

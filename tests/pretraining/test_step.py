@@ -138,7 +138,7 @@ def test_the_step_compiles_to_one_graph_that_masks_and_schedules_do_not_change(m
 
 @pytest.mark.parametrize(
     ("asked", "bytes_per_image", "expected", "is_oversized"),
-    [(None, 2.5e7, 32, False), (None, 1e8, 16, True), (50, 1, 48, False), (4, 1, 16, True), (99, 1, 64, False)],
+    [(None, 1.25e7, 32, False), (None, 1e8, 16, True), (50, 1, 48, False), (4, 1, 16, True), (99, 1, 64, False)],
 )
 def test_micro_batches_round_down_to_whole_groups(asked, bytes_per_image, expected, is_oversized):
     plan = plan_execution(ExecutionSettings(micro_batch_size=asked), torch.device("cpu"), 64, bytes_per_image, 16)
@@ -146,7 +146,7 @@ def test_micro_batches_round_down_to_whole_groups(asked, bytes_per_image, expect
 
 
 @pytest.mark.parametrize(
-    ("images", "bytes_per_image", "expected"), [(512, 1.8e8, 4), (7, 2e8, 5), (8, 1e3, 8), (8, 1e12, 1)]
+    ("images", "bytes_per_image", "expected"), [(512, 0.9e8, 4), (7, 1e8, 5), (8, 1e3, 8), (8, 1e12, 1)]
 )
 def test_micro_batches_fit_the_memory_and_divide_the_batch_where_they_can(images, bytes_per_image, expected):
     assert (
