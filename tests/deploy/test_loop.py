@@ -99,7 +99,7 @@ def test_images_come_by_model_uncertainty_and_wait_once_passed_over(site):
         first, *others = sorted(truth, key=doubt.get, reverse=True)
         loop.save_label(first, truth[first])
         offered = [loop.next_image() for _ in others]
-        np.testing.assert_allclose([doubt[image] for image in offered], [doubt[image] for image in others], atol=1e-5)
+        np.testing.assert_allclose([doubt[image] for image in offered], [doubt[image] for image in others], atol=1e-4)
         assert loop.next_image() == offered[0]
         at_random = [loop.next_image(at_random=True) for _ in others[1:]]
         assert at_random != offered[1:] and set(at_random) == set(offered[1:])

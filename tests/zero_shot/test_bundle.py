@@ -122,7 +122,7 @@ def test_findings_that_no_table_has_get_scores_and_a_warning(run, tiny_backbone,
 
 def test_test_images_that_the_backbone_has_seen_are_owned_up_to(run, quick, chest_phantoms, tmp_path, capsys):
     backbone = shutil.copytree(quick["backbone"], tmp_path / "backbone")
-    write_pretrained_on(backbone, load_manifest(chest_phantoms))
+    write_pretrained_on(backbone, load_manifest(chest_phantoms), None)
     run("train", backbone=str(backbone))
     assert re.search("72 of the 72 scored images of .* were pretrained on", capsys.readouterr().out)
 
