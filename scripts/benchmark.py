@@ -33,6 +33,7 @@ class Job(NamedTuple):
     device: str
     batch_size: int
     rounds: int
+    onednn: bool
     keys: dict[str, Any]
 
     @property
@@ -94,6 +95,7 @@ def measure_ours(job: Job) -> dict[str, float]:
     from hma_monai.pretraining.settings import PretrainingSettings
     from hma_monai.pretraining.trainer import DinoTrainer
 
+    torch.backends.mkldnn.enabled = job.onednn  # type: ignore[assignment]
     steps = (2 + job.rounds) * job.steps_per_round
     settings = PretrainingSettings.parse(
         {"dataset_dir": job.folder, "output_dir": job.scratch / "run", "cache_dir": job.scratch / "cache"}
@@ -146,6 +148,7 @@ def main(
     batch_size: int | None = None,
     device: str | None = None,
     rounds: int = 5,
+    onednn: bool = True,
     **keys: Any,
 ) -> None:
     """Time both sides, one after the other, each in a fresh process.
@@ -155,6 +158,7 @@ def main(
         dataset_dir: Your own PNGs or JPEGs of that modality, in place of generated ones.
         batch_size: By default 16 on a CPU and 64 on a GPU.
         rounds: Timed rounds after two of warm-up; the median counts.
+        onednn: False gives our matrix products to MKL, as the peer's are.
         keys: Pretraining keys for our side, such as --micro_batch_size. The peer follows --arch.
     """
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -162,7 +166,7 @@ def main(
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         folder = Path(dataset_dir) if dataset_dir else write_images(scratch, source, 16 * batch_size)
-        job = Job(folder, scratch, SOURCES[source][0], device, batch_size, rounds, keys)
+        job = Job(folder, scratch, SOURCES[source][0], device, batch_size, rounds, onednn, keys)
         ours, peer = in_own_process(measure_ours, job), in_own_process(measure_peer, job)
     hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"\n{hardware}, torch {torch.__version__}, batch {batch_size}, {dataset_dir or source}")
