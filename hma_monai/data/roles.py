@@ -12,7 +12,7 @@ from .tables import Column
 _PATIENT_TITLE = re.compile(r"patient|subject|person|participant|mrn|^case|^(p|pat|pt)?id$")
 _ID_TITLE = re.compile(r"(id|no|nr|num|number|nummer|name)$")
 _PROSE_TITLE = re.compile(r"note|comment|remark|report|finding|impression|diagnos|description|date|time")
-_DATE_OR_MEASUREMENT = re.compile(r"\d{1,4}([-./])\d{1,2}\1\d{1,4}([ T].*)?|[-+]?\d{1,3}([.,]\d+)?|")
+_DATE_OR_MEASUREMENT = re.compile(r"\d{1,4}([-./])\d{1,2}\1\d{1,4}([ T].*)?|[-+]?\d{1,3}([.,]\d+)?([eE][-+]\d+)?|")
 # A column of sites, devices or readers has few values, each on many rows.
 _FEWEST_PATIENTS, _MOST_IMAGES_EACH = 5, 10
 

@@ -34,6 +34,7 @@ def test_a_column_that_may_name_patients_is_asked_about(dataset, title, cell):
         ("Taken", lambda n: f"2026-03-{n + 1:02}"),
         ("Aufnahme", lambda n: f"{n + 1}.3.2026 10:15"),
         ("Weight", lambda n: f"{60 + n}.5"),
+        ("Dose", lambda n: f"{60 + n:.3e}"),
         ("Scanner ID", lambda n: "ABC"[n % 3]),
         ("Notes", "see film {}".format),
         ("Seen by", lambda n: f"Dr {n}" if n < 8 else ""),
