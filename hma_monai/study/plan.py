@@ -70,14 +70,13 @@ def in_order(evaluations: list[Run]) -> list[Run]:
 
 
 def _pretraining(study: Study, method: Method, seed: int) -> Run:
-    keys = study.pretraining | method.pretraining | _shared(study, method, seed, "pretraining")
     return Run(
         stage="pretraining",
         method=method,
         seed=seed,
         bundle=PRETRAINING,
         configs=("train", *study.overlays, *method.overlays),
-        keys=keys | study.model_dump(include=study.model_fields_set & {"modality"}),
+        keys=study.pretraining | method.pretraining | _shared(study, method, seed, "pretraining"),
     )
 
 
@@ -98,7 +97,7 @@ def _evaluation(study: Study, method: Method, seed: int, needs: tuple[Run, ...])
 
 
 def _shared(study: Study, method: Method, seed: int, stage: str) -> dict[str, Any]:
-    stated = study.model_fields_set & {"cache_dir", "device", *TablePolicy.model_fields}
+    stated = study.model_fields_set & {"modality", "cache_dir", "device", *TablePolicy.model_fields}
     return study.model_dump(mode="json", include=stated) | {
         "dataset_dir": str(study.data_folders[0]),
         "output_dir": str(study.output_dir / "runs" / method.name / f"seed_{seed}" / stage),
