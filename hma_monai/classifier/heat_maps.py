@@ -67,10 +67,15 @@ def heat_maps(
 
 def draw_heat_map(picture: Image.Image, heat_map: np.ndarray) -> Image.Image:
     """An RGB copy of `picture` under one of its `heat_maps`, of any size. Where the map is faint, nothing changes."""
+    return Image.alpha_composite(picture.convert("RGBA"), heat_map_layer(heat_map, picture.size)).convert("RGB")
+
+
+def heat_map_layer(heat_map: np.ndarray, size: tuple[int, int] | None = None) -> Image.Image:
+    """The RGBA colours that `draw_heat_map` lays over a picture of that width and height."""
     levels = Image.fromarray(np.rint(255 * heat_map.clip(0, 1)).astype(np.uint8))
-    layer = levels.resize(picture.size, Image.Resampling.BILINEAR)
+    layer = levels.resize(size or levels.size, Image.Resampling.BILINEAR)
     shares = ((np.arange(256) / 255 - _FAINTEST) / (1 - _FAINTEST)).clip(0)
     colours = [np.interp(shares, np.linspace(0, 1, len(_COLOURS)), channel) for channel in _COLOURS.T]
     opacity = 255 * _MOST_OPACITY * (2 * shares).clip(max=1)
     layer.putpalette(np.rint(np.column_stack([*colours, opacity])).astype(np.uint8).tobytes(), "RGBA")
-    return Image.alpha_composite(picture.convert("RGBA"), layer.convert("RGBA")).convert("RGB")
+    return layer.convert("RGBA")
