@@ -41,7 +41,11 @@ def extract_features(
 
 
 def uncached_features(
-    encoders: Iterable[SampledEncoder], images: Images, device: torch.device, with_passes: bool = True
+    encoders: Iterable[SampledEncoder],
+    images: Images,
+    device: torch.device,
+    with_passes: bool = True,
+    progress: str | None = "Features",
 ) -> list[Tensor]:
     """The same, keeping nothing: for weights or images that will not be met again."""
     features = []
@@ -49,7 +53,7 @@ def uncached_features(
         run = computing_in(
             encoder.precision_on(device), device, partial(encoder.to(device).eval(), with_passes=with_passes)
         )
-        features.append(map_images(run, images, device, "Features", not isinstance(encoder.network, CustomEncoder)))
+        features.append(map_images(run, images, device, progress, not isinstance(encoder.network, CustomEncoder)))
     return features
 
 

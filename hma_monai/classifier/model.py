@@ -1,8 +1,11 @@
 """A trained classifier with all that is needed to use it."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,15 +16,17 @@ from torch import Tensor
 
 from ..core.errors import InputError
 from ..data.datasets import list_images
-from ..data.identities import identified_files, with_table_ids
+from ..data.identities import identified_files, with_table_facts
+from ..data.inventory import passed_over_notes
 from ..data.manifest import Manifest
 from ..data.policy import TablePolicy
+from ..data.records import left_out_notes, reasons_left_out
 from ..metrics.prediction_rows import prediction_table
 from ..metrics.predictions import Unit
 from ..networks.batches import Images
 from ..transforms.pipeline import Pipeline
+from .chunks import Chunk, LeftOutFiles, Plan, without_spare_views
 from .features import uncached_features
-from .image_set import ImageFiles
 from .network import Classifier, InOwnPrecision, build_classifier
 from .readout import ClassifierOutput, Features
 from .results import unscored
@@ -37,6 +42,24 @@ class Component(NamedTuple):
 
     definition: Any
     call: Callable[..., Any]
+
+
+class Predicted(NamedTuple):
+    """The result of one chunk."""
+
+    images: Manifest
+    left_out: LeftOutFiles
+    units: Units | None
+    table: pd.DataFrame | None
+    """Its rows of `predictions.csv`; None if no image could be read."""
+
+
+class _Encoded(NamedTuple):
+    features: Features
+    images: Images
+    paths: Sequence[str]
+    deliver: Callable[[Tensor], None]
+    """Takes their logits."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,25 +99,71 @@ class Model:
     """What whoever uses it must know, such as that a label is not calibrated."""
 
     def predict(
-        self, paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], unit: Unit | None = None
+        self,
+        paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+        unit: Unit | None = None,
+        *,
+        skip_unreadable: bool = False,
     ) -> pd.DataFrame:
         """The rows of `predictions.csv` for a file, a list of files or a folder. No pixel or feature is cached.
 
-        It runs where `classifier` is: on the CPU, unless you have moved that.
+        It runs where `classifier` is: on the CPU, unless you have moved that. Files that get no row are counted in a
+        warning, and `attrs["skipped"]` gives each one's reason.
 
         Example:
             >>> load_model("runs/chest").predict(["a.png", "b.dcm"])[["image", "label", "probability"]]
         """
         if isinstance(paths, str | os.PathLike) and Path(paths).is_dir():
-            found = with_table_ids(list_images(Path(paths)), TablePolicy.parse(self.table_policy))
+            found = with_table_facts(list_images(Path(paths)), TablePolicy.parse(self.table_policy))
         elif files := [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]:
             found = identified_files(files)
         else:
             raise InputError("There is no image to predict. Give a file, a list of files or a folder.")
-        units, files = Units.of(found, self.choose_unit(unit)), found.paths()
-        images = ImageFiles(files, self.preprocessing, self.classifier.image_size)
-        features = uncached_features(self.classifier.encoders, images, self.classifier.device)
-        return self.table(found, features, self.logits(features, images, files), units)
+        plan, tables, left_out = self.plan(found, unit), [], LeftOutFiles({}, {})
+
+        def keep(predicted: Predicted) -> None:
+            left_out.add(predicted.left_out)
+            if left_out.unreadable and not skip_unreadable:
+                plan.outcome(left_out, skip_unreadable=False)
+            tables.extend([] if predicted.table is None else [predicted.table])
+
+        self.predict_chunks(plan, keep)
+        images = plan.outcome(left_out, skip_unreadable=skip_unreadable)
+        table = pd.concat(tables, ignore_index=True)
+        if skipped := reasons_left_out(images):
+            table.attrs["skipped"] = skipped
+            warnings.warn(" ".join([*passed_over_notes(images.passed_over), *left_out_notes(images)]), stacklevel=2)
+        return table
+
+    def plan(self, images: Manifest, unit: Unit | None = None) -> Plan:
+        """How `images` are to be predicted. This refuses a unit before any work is done."""
+        unit, size = self.choose_unit(unit), self.classifier.image_size
+        images = without_spare_views(images, self.has_other_view(images), unit)
+        return Plan.of(images, unit, size, self.classifier.device)
+
+    def has_other_view(self, images: Manifest) -> np.ndarray:
+        """(images,): which of them the model's own view filter would have kept out of its training."""
+        is_filtered = self.table_policy.get("frontal_only") and "view" in images.groups
+        return images.groups["view"] == "lateral" if is_filtered else np.zeros(len(images), bool)
+
+    def predict_chunks(self, plan: Plan, deliver: Callable[[Predicted], None], handlers: Sequence[Any] = ()) -> None:
+        """`deliver` the result of each chunk in turn, on every rank. Nothing is kept from one to the next."""
+        classifier = self.classifier
+
+        def finish(chunk: Chunk, features: Features, logits: Tensor) -> None:
+            units = Units.of(chunk.images, plan.unit)
+            deliver(Predicted(chunk.images, chunk.left_out, units, self.table(chunk.images, features, logits, units)))
+
+        def encoded(chunks: Iterable[Chunk]) -> Iterator[_Encoded]:
+            for chunk in chunks:
+                if not len(chunk.images):
+                    deliver(Predicted(chunk.images, chunk.left_out, None, None))
+                    continue
+                features = uncached_features(classifier.encoders, chunk.pixels, classifier.device, progress=None)
+                yield _Encoded(features, chunk.pixels, chunk.images.paths(), partial(finish, chunk, features))
+
+        with closing(plan.decode(self.preprocessing, classifier.image_size)) as chunks:
+            self._deliver_logits(encoded(chunks), handlers)
 
     def choose_unit(self, asked: Unit | None) -> Unit:
         offered = ["image", *self.classifier.readout.poolings]
@@ -106,22 +175,34 @@ class Model:
         return asked or self.unit
 
     def logits(self, features: Features, images: Images, paths: Sequence[str], handlers: Sequence[Any] = ()) -> Tensor:
-        """(images, labels), on the CPU, after any `inferer` and `postprocessing` of the model's own.
+        """(images, labels), on the CPU, after any `inferer` and `postprocessing` of the model's own."""
+        found: list[Tensor] = []
+        self._deliver_logits([_Encoded(features, images, paths, found.append)], handlers)
+        return found[0]
 
-        The standard inferer would only run the network again, so its result comes from the `features`.
-        """
-        logits = self.classifier.logits_of_many(features)
-        if not (self.inferer or self.postprocessing or handlers):
-            return logits
-        from ..engines.evaluator import ImageEvaluator  # importing MONAI takes seconds
+    def _deliver_logits(self, parts: Iterable[_Encoded], handlers: Sequence[Any]) -> None:
+        """The standard inferer would only run the network again, so its result comes from the features."""
+        inferer, after, network = self.inferer, self.postprocessing, InOwnPrecision(self.classifier)
+        if not (inferer or after or handlers):
+            for part in parts:
+                part.deliver(self.classifier.logits_of_many(part.features))
+            return
+        from ..engines.evaluator import ImageEvaluator, Job  # importing MONAI takes seconds
 
-        probabilities, inferer, after = logits.sigmoid(), self.inferer, self.postprocessing
-        network = InOwnPrecision(self.classifier)
+        def job(part: _Encoded) -> Job:
+            logits = self.classifier.logits_of_many(part.features)
+            probabilities = logits.sigmoid()
+            return Job(
+                lambda rows, batch: inferer.call(batch, network) if inferer else probabilities[rows],
+                part.images,
+                part.paths,
+                lambda final: part.deliver(self._logits_of(final, logits)),
+            )
 
-        def predict(rows: np.ndarray, batch: Tensor) -> Tensor:
-            return inferer.call(batch, network) if inferer else probabilities[rows]
+        ImageEvaluator(map(job, parts), self.classifier.device, after and after.call, handlers).run()
 
-        final = ImageEvaluator(predict, images, paths, self.classifier.device, after and after.call, handlers).run()
+    def _logits_of(self, final: Tensor, logits: Tensor) -> Tensor:
+        """Of the `final` probabilities. Where those are still the network's, its own `logits` are more exact."""
         if final.shape != logits.shape or not ((final >= 0) & (final <= 1)).all():
             raise InputError(
                 f"After 'inferer' and 'postprocessing', 'pred' must hold {len(self.labels)} probabilities for an "
@@ -133,7 +214,7 @@ class Model:
                     f"After 'inferer' and 'postprocessing', the probabilities of {self.labels[places[0]]} to "
                     f"{self.labels[places[-1]]} must still sum to 1."
                 )
-        return torch.where(final == probabilities, logits, final.double().logit(_SUREST).float())
+        return torch.where(final == logits.sigmoid(), logits, final.double().logit(_SUREST).float())
 
     def output(self, features: Features, logits: Tensor, units: Units | None = None) -> ClassifierOutput:
         """The images' `logits` with decisions, prediction sets, uncertainty and novelty, for each image or unit."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from scipy.special import expit
 from torch import Tensor
@@ -97,16 +96,23 @@ def _truth(manifest: Manifest, classes: Sequence[ClassLabel], units: Units | Non
 
 def _cases(manifest: Manifest, units: Units | None) -> dict[str, Any]:
     """Who and what each prediction is for."""
-    cases = {
-        "images": manifest.images,
-        "patients": manifest.patients,
-        "knows_patients": manifest.knows_patients,
-        "studies": _shared(manifest.studies, units, ""),
-    }
+    cases = {"images": manifest.images, "patients": manifest.patients, "knows_patients": manifest.knows_patients}
     if units is None:
-        return cases
-    images = pd.Series(manifest.images, dtype=object).groupby(units.numbers).agg(IMAGE_SEPARATOR.join).to_numpy()
-    return cases | {"unit": units.unit, "images": images, "patients": manifest.patients[units.first_rows]}
+        return cases | {"ids": manifest.ids}
+    return cases | {
+        "unit": units.unit,
+        "images": _listed(manifest.images, units),
+        "patients": manifest.patients[units.first_rows],
+        "ids": {name: _listed(texts, units) for name, texts in manifest.ids.items()},
+    }
+
+
+def _listed(texts: np.ndarray, units: Units) -> np.ndarray:
+    """For each unit, the different texts that its images have."""
+    found: list[dict[str, None]] = [{} for _ in units.first_rows]
+    for number, text in zip(units.numbers.tolist(), texts.tolist(), strict=True):
+        found[number][text] = None
+    return np.array([IMAGE_SEPARATOR.join(filter(None, each)) for each in found], object)
 
 
 def _shared(values: np.ndarray, units: Units | None, otherwise: str) -> np.ndarray:

@@ -1,15 +1,21 @@
 """The bundles that ship with the package, and running them from Python."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .errors import InputError, did_you_mean, input_error_behind
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 BUNDLES = (_PACKAGE if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent) / "bundles"
 """Inside the package when that came from a wheel, and beside it in a clone."""
+
+
+class OnDisk(NamedTuple):
+    """A run's result that may be large. `run_bundle` loads it for its caller, and a command never does."""
+
+    load: Callable[[], Any]
 
 
 def config_path(bundle: str | Path, config: str) -> Path:
@@ -56,7 +62,7 @@ def run_bundle(bundle: str | Path, configs: str | Sequence[str | Path], /, **ove
             raise cause from None
         raise
     workflow.finalize()
-    return results[-1]
+    return results[-1].load() if isinstance(results[-1], OnDisk) else results[-1]
 
 
 def _is_like_a_macro(value: Any) -> bool:

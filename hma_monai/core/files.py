@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -67,6 +67,16 @@ def write_csv(path: Path, table: "pd.DataFrame") -> None:
         safe[name] = table[name].astype(object).map({cell: _as_text(cell) for cell in table[name].unique()})
     with replacing(path) as partial:
         safe.rename(columns=_as_text).to_csv(partial, index=False, lineterminator="\n")
+
+
+def read_csv(path: Path, dtypes: Mapping[str, Any]) -> "pd.DataFrame":
+    """The table that `write_csv` was given. In the columns of type `str`, ids such as 007 and NA stay as they are."""
+    import pandas as pd
+
+    table = pd.read_csv(path, dtype=dict(dtypes), keep_default_na=False, na_values=[""])
+    for name in table.columns.intersection([name for name, kind in dtypes.items() if kind is str]):
+        table[name] = table[name].fillna("").str.replace(r"^'(?=[=+\-@\t\r])", "", regex=True)
+    return table
 
 
 def _as_text(cell: Any) -> Any:

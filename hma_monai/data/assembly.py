@@ -10,7 +10,7 @@ from ..core.errors import InputError
 from .folders import stem
 from .manifest import Manifest
 from .names import GRADE, listing
-from .patients import keep_together, unique_studies
+from .patients import keep_together, known_patients, unique_studies
 from .policy import TablePolicy
 from .splits import made_splits
 from .tables.cells import GROUPS, id_key
@@ -55,13 +55,14 @@ def build_manifest(rows: Rows, root: Path, layout: Layout, policy: TablePolicy, 
     targets = targets_of(rows, layout, policy, notes)
     if policy.frontal_only and (rows["view"] == "").all():
         notes.append("frontal_only leaves nothing out: no table, header or file name gives the images' views.")
+    studies = unique_studies(rows, patients)
     manifest = Manifest(
         root=root,
         format=layout.name,
         images=rows["image"].astype(str),
         patients=patients.astype(str),
         knows_patients=bool((rows["patient"] != "").all()),
-        studies=unique_studies(rows, patients).astype(str),
+        studies=studies.astype(str),
         splits=splits.astype(str),
         labels=tuple(targets),
         targets=np.stack(list(targets.values()), axis=1) if targets else np.empty((len(rows), 0), np.float32),
@@ -71,7 +72,7 @@ def build_manifest(rows: Rows, root: Path, layout: Layout, policy: TablePolicy, 
         },
         defines_test=is_given and bool((splits == "test").any()),
         notes=tuple(notes),
-    )
+    ).with_ids({"patient": known_patients(rows, patients), "study": studies, "accession": rows["accession"]})
     return manifest.select(rows["view"] != "lateral") if policy.frontal_only else manifest
 
 

@@ -13,7 +13,7 @@ from .given_splits import add_splits
 from .inventory import Inventory
 from .manifest import Manifest
 from .names import CLASS, PHANTOM_MARKER, PHANTOM_NOTICE
-from .patients import add_patients, drop_constant_ids
+from .patients import add_patients, drop_constant_ids, header_ids
 from .policy import TablePolicy
 from .tables.collection import Collection, Part, read_collection
 from .tables.layouts import Layout
@@ -62,10 +62,12 @@ def list_images(path: str | Path, cache_dir: Path | None = None) -> Manifest:
 def listed(inventory: Inventory) -> Manifest:
     """Its images, with the patients and studies that their headers and names give."""
     rows, notes = inventory.require_images(), inventory.notes()
+    stated = header_ids(rows)
     drop_constant_ids(rows)
     add_patients(rows, [], infer=True)
     rows.facts["split"] = np.full(len(rows), "train", object)
-    return build_manifest(rows, inventory.root, FOLDER, _DEFAULT_POLICY, notes)
+    manifest = build_manifest(rows, inventory.root, FOLDER, _DEFAULT_POLICY, notes)
+    return replace(manifest.with_ids(stated), passed_over=inventory.passed_over)
 
 
 def survey(

@@ -23,6 +23,8 @@ from .tables.reader import read_names
 from .tables.rows import Rows, mapped
 from .tables.table import Column
 
+MASKS = "masks"
+
 
 class Inventory:
     """Each list is made on first use: a table that gives whole paths needs none of them."""
@@ -53,7 +55,7 @@ class Inventory:
             )
         # A folder that holds them all, such as images_and_masks/, says nothing.
         shared = len(top) + 1 if files and (top := os.path.commonpath(files)) else 0
-        if len(masks := {file: "masks" for file in files if is_mask(file[shared:])}) < len(files):
+        if len(masks := {file: MASKS for file in files if is_mask(file[shared:])}) < len(files):
             self.passed_over |= masks
             files = [file for file in files if file not in masks]
         return self.with_headers(Rows.of_files(files))
@@ -80,8 +82,7 @@ class Inventory:
         return rows
 
     def notes(self) -> list[str]:
-        counts = ", ".join(f"{kind} ({count:,})" for kind, count in Counter(self.passed_over.values()).most_common())
-        return [f"These files are not radiographs or photographs, and are passed over: {counts}."] if counts else []
+        return passed_over_notes(self.passed_over)
 
     def locate(self, rows: Rows, layout: Layout, folder: str, split: str) -> Rows:
         """`rows` with each image's file, relative to the root. `folder` and `split` are those of their table."""
@@ -175,6 +176,11 @@ class Inventory:
             *(_grouped(parts[:-1][depth : depth + 1] for parts in paths) for depth in depths),
             _grouped({parts[-1], parts[-1].partition("_")[0]} for parts in paths),
         ]
+
+
+def passed_over_notes(files: dict[str, str]) -> list[str]:
+    counts = ", ".join(f"{kind} ({count:,})" for kind, count in Counter(files.values()).most_common())
+    return [f"These files are not radiographs or photographs, and are passed over: {counts}."] if counts else []
 
 
 @cache

@@ -15,6 +15,13 @@ from ..core.files import fingerprint
 from .names import label_key, listing
 
 SPLITS = ("train", "valid", "test")
+IDS = ("patient", "study", "accession")
+
+
+def first_known(first: np.ndarray | None, second: np.ndarray | None, unknown: str = "") -> np.ndarray:
+    """For each row, the first of the two texts that is known. Either column may be absent."""
+    columns = [column for column in (first, second) if column is not None] or [np.empty(0, str)]
+    return np.where(columns[0] == unknown, columns[-1], columns[0])
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -32,6 +39,8 @@ class Manifest:
     """Whether every image's patient is known. If not, `patients` must not be counted or shown as patients."""
     studies: np.ndarray = field(default_factory=lambda: np.empty(0, str))
     """Unique across patients; "" where unknown."""
+    ids: dict[str, np.ndarray] = field(default_factory=dict)
+    """To show beside a prediction: those of "patient", "study" and "accession" that any image has; "" where unknown."""
     splits: np.ndarray
     labels: tuple[str, ...]
     targets: np.ndarray
@@ -46,6 +55,8 @@ class Manifest:
     """Whether the test split is the data set's own, rather than absent or made by us."""
     skipped: dict[str, str] = field(default_factory=dict)
     """The images left out under `skip_unreadable`, each with the reason."""
+    passed_over: dict[str, str] = field(default_factory=dict)
+    """Of a plain list of files, those that are not images, each with what such files are called."""
     notes: tuple[str, ...] = ()
     """How the data set was read. Every command says this; it may name files, so no shared bundle holds it."""
     scoring_notes: tuple[str, ...] = ()
@@ -74,6 +85,7 @@ class Manifest:
             images=self.images[rows],
             patients=self.patients[rows],
             studies=self.studies[rows],
+            ids={name: values[rows] for name, values in self.ids.items()},
             splits=self.splits[rows],
             targets=self.targets[rows],
             classes={name: values[rows] for name, values in self.classes.items()},
@@ -136,6 +148,11 @@ class Manifest:
                 f"{remedy}. `hma-monai inspect --json` lists every problem."
             )
         return replace(rest, skipped=self.skipped | dict(unreadable))
+
+    def with_ids(self, ids: Mapping[str, np.ndarray]) -> Self:
+        """With `ids` wherever its own are unknown."""
+        merged = {name: first_known(self.ids.get(name), ids.get(name)) for name in IDS}
+        return replace(self, ids={name: values for name, values in merged.items() if (values != "").any()})
 
     def fingerprint(self) -> str:
         """Changes with the images' names, patients, splits or targets, but not when the folder moves."""

@@ -133,6 +133,22 @@ def _without_visits(name: str) -> str:
     return rest if re.search(r"[a-z\d]", rest := _VISIT.sub("", name)) else name
 
 
+def known_patients(rows: Rows, patients: np.ndarray) -> np.ndarray:
+    """`patients`, with "" for a stand-in. A header's id is as it stands there: to a PACS, 007 and 7 are two people."""
+    named = rows["patient"]
+    return np.where((named == "") | (named == rows["header patient"]), named, patients)
+
+
+def header_ids(rows: Rows) -> dict[str, np.ndarray]:
+    """All that the headers state but placeholders. An id that every file has is worth showing, if not trusting."""
+    roles = {"patient": "header patient", "study": "header study", "accession": "accession"}
+    return {
+        name: mapped(lambda text: "" if _PLACEHOLDER.fullmatch(text) else text, rows[role])
+        for name, role in roles.items()
+        if role in rows.facts
+    }
+
+
 def unique_studies(rows: Rows, patients: np.ndarray) -> np.ndarray:
     """Where patients' studies are each numbered from 1, the patient becomes part of the id."""
     studies = rows["study"]

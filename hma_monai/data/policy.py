@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -28,6 +28,9 @@ Columns = Annotated[dict[str, list[str]], BeforeValidator(_as_titles)]
 
 
 class TablePolicy(Settings):
+    needs_patients: ClassVar[bool] = True
+    """Whether a table that names patients must name every row's, as a split by patient requires."""
+
     columns: Columns | None = None
     """Roles for the titles that are not understood, as in `{"image": "Scan", "labels": ["Edema"]}`."""
     uncertain: Literal["ones", "zeros", "ignore"] | None = None

@@ -20,6 +20,7 @@ class LeftOut(StrEnum):
     COPY = "it is a copy of a training image"
     TRAINING_PATIENT = "its patient has a training image"
     PRETRAINED_ON = "the backbone was pretrained on it"
+    LATERAL = "it is a lateral view, and the model is for frontal ones"
 
 
 _HEADINGS: dict[str, str] = {
@@ -27,6 +28,7 @@ _HEADINGS: dict[str, str] = {
     LeftOut.COPY: "Test images that are copies of training images, and so not scored",
     LeftOut.TRAINING_PATIENT: "Copies of training images and other images of training patients, not scored",
     LeftOut.PRETRAINED_ON: "Images that the backbone was pretrained on, and so not scored",
+    LeftOut.LATERAL: "Lateral views that were not pooled with their frontal ones",
 }
 
 
@@ -43,7 +45,7 @@ def write_splits(folder: Path, dataset: Manifest, skipped: Mapping[str, str]) ->
 
 def write_skipped(folder: Path, manifests: Sequence[Manifest]) -> list[str]:
     """List any images that were left out, and return notes on those and on leaks. Every rank must call this."""
-    rows = [(manifest.name, *entry) for manifest in manifests for entry in manifest.skipped.items()]
+    rows = [(manifest.name, *entry) for manifest in manifests for entry in reasons_left_out(manifest).items()]
     table = pd.DataFrame(rows, columns=["dataset", "image", "reason"])
     on_main_rank(lambda: write_csv(folder / SKIPPED, table) if rows else (folder / SKIPPED).unlink(missing_ok=True))
     named = len(manifests) > 1
@@ -55,6 +57,10 @@ def write_skipped(folder: Path, manifests: Sequence[Manifest]) -> list[str]:
             *manifest.scoring_notes,
         )
     ]
+
+
+def reasons_left_out(manifest: Manifest) -> dict[str, str]:
+    return manifest.skipped | {file: f"{kind} are passed over" for file, kind in manifest.passed_over.items()}
 
 
 def left_out_notes(manifest: Manifest) -> list[str]:

@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
@@ -23,13 +23,13 @@ _FEWEST_FOR_PROCESSES = 256
 
 def map_files(
     work: Callable[[str], T], paths: Sequence[str], progress: str, may_fork: bool = True
-) -> Iterator[T | UnreadableImage]:
+) -> Generator[T | UnreadableImage, None, None]:
     """`work(path)` for each path in order, or the error for a file that cannot be read."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     step = max(1, min(_MOST_PER_TASK, len(paths) // (4 * cores)))
     tasks = (paths[start : start + step] for start in range(0, len(paths), step))
     pool = _pool(cores, len(paths)) if may_fork else ThreadPoolExecutor(cores)
-    with pool, tqdm(total=len(paths), desc=progress, unit="image", delay=1) as bar:
+    with pool, tqdm(total=len(paths), desc=progress, unit="image", delay=1, disable=not progress) as bar:
         try:
             for results in map_ahead(pool, partial(_attempt, work), tasks, 2 * cores):
                 bar.update(len(results))

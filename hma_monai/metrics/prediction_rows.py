@@ -3,8 +3,11 @@
 import numpy as np
 import pandas as pd
 
+from ..data.manifest import IDS
 from .predictions import Predictions
 
+COLUMN_TYPES = dict.fromkeys(("image", "label", "abstained", *IDS), str) | dict.fromkeys(("positive", "novel"), "Int8")
+"""Those that a reader of the file could not guess."""
 _SET_NAMES = np.array(["neither", "negative", "positive", "either"], dtype=object)
 
 
@@ -26,10 +29,7 @@ def prediction_table(result: Predictions) -> pd.DataFrame:
     for name in ("total_uncertainty", "data_uncertainty", "model_uncertainty", "novelty", "novel"):
         if (values := getattr(result, name)) is not None:
             columns[name] = values if values.ndim == 2 else values[:, None]
-    if result.patients is not None and result.knows_patients:
-        columns["patient"] = result.patients.astype(object)[:, None]
-    if result.studies is not None and (result.studies != "").any():
-        columns["study"] = result.studies.astype(object)[:, None]
+    columns |= {name: texts.astype(object)[:, None] for name, texts in result.ids.items()}
     table = pd.DataFrame({name: np.broadcast_to(values, shape).flatten() for name, values in columns.items()})
     table = table.astype({name: "Int8" for name in ("positive", "novel") if name in table})
     calls = table.columns.intersection(["positive", "conformal_set"])
@@ -39,11 +39,12 @@ def prediction_table(result: Predictions) -> pd.DataFrame:
 def scored_table(result: Predictions) -> pd.DataFrame:
     """`prediction_table`, with the columns that only an evaluation has."""
     assert result.truth is not None
+    patients = result.ids.get("patient", np.where(result.knows_patients, result.patient_ids, ""))
     return prediction_table(result).assign(
         **result.key,
         repeat=result.repeat,
         **({} if result.folds is None else {"fold": pd.array(result.folds.repeat(len(result.labels)), "Int64")}),
-        patient=result.patient_ids.repeat(len(result.labels)) if result.knows_patients else "",
+        patient=patients.repeat(len(result.labels)),
         truth=pd.array(result.truth.ravel(), "Int8"),
     )
 

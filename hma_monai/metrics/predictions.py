@@ -15,7 +15,8 @@ from .classes import ClassCases
 Setting = Literal["id", "ood", "semi_supervised", "transfer"]
 Unit = Literal["image", "study", "patient"]
 IMAGE_SEPARATOR = " | "
-_PER_IMAGE = ("images", "patients", "studies", "folds", "novelty", "novel")
+_PER_IMAGE = ("images", "patients", "folds", "novelty", "novel")
+_TEXTS = ("ids", "groups")
 _PER_LABEL = ("logits", "truth", "calls", "total_uncertainty", "data_uncertainty", "model_uncertainty")
 
 
@@ -54,8 +55,8 @@ class Predictions:
     """(N,). Without them, each image counts as a patient."""
     knows_patients: bool = True
     """If not, `patients` only says which images are resampled together, and is neither counted nor shown."""
-    studies: np.ndarray | None = None
-    """(N,); "" where unknown."""
+    ids: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """(N,) texts to show for "patient", "study" and "accession"; "" where unknown. A unit has all of its images'."""
     folds: np.ndarray | None = None
     """(N,): under cross-validation, the fold in which each case was tested."""
     truth: np.ndarray | None = None
@@ -166,7 +167,8 @@ class Predictions:
         """Only these images, given by row or as a mask."""
         arrays = {name: getattr(self, name) for name in (*_PER_IMAGE, *_PER_LABEL, "conformal_sets")}
         selected: dict[str, Any] = {name: array[rows] for name, array in arrays.items() if array is not None}
-        return replace(self, groups={name: values[rows] for name, values in self.groups.items()}, **selected)
+        selected |= {kind: {name: texts[rows] for name, texts in getattr(self, kind).items()} for kind in _TEXTS}
+        return replace(self, **selected)
 
 
 def pool_folds(parts: Sequence[Predictions]) -> Predictions:
@@ -176,10 +178,10 @@ def pool_folds(parts: Sequence[Predictions]) -> Predictions:
         arrays = [getattr(part, name) for part in parts]
         joined[name] = None if any(array is None for array in arrays) else np.concatenate(arrays)
     thresholds = np.array([part.thresholds for part in parts])
-    joined |= {
-        "folds": np.repeat(np.arange(len(parts)), [len(part.images) for part in parts]),
-        "groups": {name: np.concatenate([part.groups[name] for part in parts]) for name in parts[0].groups},
-    }
+    joined["folds"] = np.repeat(np.arange(len(parts)), [len(part.images) for part in parts])
+    for kind in _TEXTS:
+        columns = [getattr(part, kind) for part in parts]
+        joined[kind] = {name: np.concatenate([each[name] for each in columns]) for name in columns[0]}
     return replace(parts[0], thresholds=np.median(thresholds, 0), fold_thresholds=thresholds, **joined)
 
 

@@ -25,7 +25,7 @@ from ..core.runs import claiming_output
 from ..core.settings import Source
 from ..data.manifest import Manifest
 from ..data.records import write_skipped
-from ..engines.evaluator import ImageEvaluator
+from ..engines.evaluator import ImageEvaluator, Job
 from ..networks.batches import map_images
 from ..networks.custom import network_in
 from ..networks.encoder import Encoder, Pooling
@@ -96,10 +96,10 @@ class Embedder:
             return map_images(
                 embed, images.pixels, device, "Embedding", config.changed("inferer", SIMPLE_INFERER) is None
             )
-        paths = images.manifest.paths()
-        return ImageEvaluator(
-            lambda _, batch: embed(batch), images.pixels, paths, device, postprocessing, handlers
-        ).run()
+        found: list[Tensor] = []
+        job = Job(lambda _, batch: embed(batch), images.pixels, images.manifest.paths(), found.append)
+        ImageEvaluator([job], device, postprocessing, handlers).run()
+        return found[0]
 
 
 def _backbone(settings: EmbeddingSettings) -> Backbone:

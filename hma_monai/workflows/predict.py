@@ -1,31 +1,33 @@
 """The classifier bundles' `inference`: predictions for a folder of images, or for one."""
 
 from collections.abc import Callable
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import ClassVar
 
-import pandas as pd
-
-from ..classifier.features import extract_features
-from ..classifier.image_set import load_images
-from ..classifier.model import Model
+from .. import __version__
+from ..classifier.chunks import Plan
+from ..classifier.model import Model, Predicted
 from ..classifier.rounding import use_precision
 from ..classifier.storage import AFTER_THE_NETWORK, read_model
-from ..classifier.units import Units, UnitSettings
+from ..classifier.units import UnitSettings
 from ..core import stored
+from ..core.bundles import OnDisk
 from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
-from ..core.files import fingerprint, write_csv
+from ..core.files import fingerprint, read_csv, write_csv
 from ..core.runs import SKIPPED, claiming_output
 from ..core.settings import RunSettings, UserPath
-from ..data.identities import with_table_ids
+from ..data.identities import with_table_facts
 from ..data.manifest import Manifest
 from ..data.policy import Columns, TablePolicy
 from ..data.records import write_skipped
+from ..metrics.prediction_rows import COLUMN_TYPES
 from ..networks.precision import PrecisionSettings
 from ..networks.weights import weights_hash
 from ..reporting.wording import counted
+from .unfinished import Unfinished
 
 PREDICTIONS = "predictions.csv"
 
@@ -56,37 +58,55 @@ class Predictor:
         """It takes its settings only in `run`, since the model zoo's checks build it without a data set."""
         self.list_images = list_images
 
-    def run(self, settings: PredictionSettings) -> pd.DataFrame:
-        """Write `predictions.csv`, and return its content."""
+    def run(self, settings: PredictionSettings) -> OnDisk:
+        """Write `predictions.csv`. `run_bundle` returns its content."""
         dataset = images_in(self.list_images, settings)
-        device, config = select_device(settings.device), settings.bundle_config
+        device, config, folder = select_device(settings.device), settings.bundle_config, settings.output_dir
         if settings.model is None and not (settings.bundle_root / stored.WEIGHTS).exists():
             raise InputError(f"{settings.bundle_root} has no weights. Add --model with a training run's output_dir.")
         model = read_model(settings.model or settings.bundle_root, self.kind, config)
-        classifier, handlers = model.classifier.to(device), config.handlers("handlers")
-        use_precision(classifier.encoders, settings.precision, device)
+        use_precision(model.classifier.to(device).encoders, settings.precision, device)
         policy = TablePolicy.parse(
             {**model.table_policy, **({"columns": settings.columns} if settings.columns else {})}
         )
         if settings.dataset_dir.is_dir():
-            dataset = with_table_ids(dataset, policy, settings.cache_dir)
-        unit = model.choose_unit(settings.unit)
-        Units.of(dataset, unit)  # refuses before any work is done
-        inputs = {"images": dataset.fingerprint(), **model_identity(model)}
+            dataset = with_table_facts(dataset, policy, settings.cache_dir)
+        plan, identity = model.plan(dataset, settings.unit), model_identity(model)
+        inputs = {"images": dataset.fingerprint(), **identity}
         with claiming_output(settings, "prediction", inputs, [PREDICTIONS, SKIPPED]):
-            images = load_images(
-                dataset, model.preprocessing, classifier.image_size, settings.cache_dir, settings.skip_unreadable
-            )
-            features = extract_features(classifier.encoders, images.pixels, device, settings.cache_dir)
-            logits = model.logits(features, images.pixels, images.manifest.paths(), handlers)
-            table = model.table(images.manifest, features, logits, Units.of(images.manifest, unit))
-            notes = [*dataset.notes, *model.notes, *write_skipped(settings.output_dir, [images.manifest])]
-            on_main_rank(lambda: write_csv(settings.output_dir / PREDICTIONS, table))
-        size = counted(len(table) // len(model.labels), unit)
-        if "novel" in table and (unusual := table["novel"].sum() // len(model.labels)):
+            keys = settings.model_dump(exclude={*settings.incidental, "skip_unreadable"})
+            unfinished = Unfinished(folder, fingerprint(__version__, identity, keys, device.type), plan)
+            _predict_the_rest(model, plan, unfinished, settings)
+            counts, left_out = on_main_rank(unfinished.total)
+            images = plan.outcome(left_out, skip_unreadable=settings.skip_unreadable)
+            notes = [*dataset.notes, *model.notes, *write_skipped(folder, [images])]
+            on_main_rank(lambda: unfinished.publish([PREDICTIONS], {}))
+        size = counted(counts["cases"], plan.unit)
+        if unusual := counts["novel"]:
             notes.append(f"Unlike the training images, so not to be trusted: {unusual:,} of {size} (column 'novel').")
-        say("\n".join([*notes, f"Predictions for {size}: {settings.output_dir / PREDICTIONS}"]))
-        return table
+        say("\n".join([*notes, f"Predictions for {size}: {folder / PREDICTIONS}"]))
+        return OnDisk(partial(read_csv, folder / PREDICTIONS, COLUMN_TYPES))
+
+
+def _predict_the_rest(model: Model, plan: Plan, unfinished: Unfinished, settings: PredictionSettings) -> None:
+    """Those chunks that no earlier attempt has finished; or all, if there are handlers to see them."""
+    handlers = settings.bundle_config.handlers("handlers")
+    is_done = partial(unfinished.is_done, skip_unreadable=settings.skip_unreadable)
+    rest = on_main_rank(lambda: [chunk for chunk in range(len(plan.chunks)) if handlers or not is_done(chunk)])
+    if done := len(plan.images) - sum(len(plan.chunks[chunk]) for chunk in rest):
+        say(f"Going on after the {counted(done, 'image')} that an earlier attempt finished.")
+    numbers = iter(rest)
+
+    def write(predicted: Predicted) -> None:
+        folder, counts = unfinished.begin(chunk := next(numbers)), {}
+        if predicted.table is not None:
+            write_csv(folder / PREDICTIONS, predicted.table)
+            cases = predicted.table.iloc[:: len(model.labels)]
+            counts = {"cases": len(cases), "novel": int(cases["novel"].sum()) if "novel" in cases else 0}
+        unfinished.finish(chunk, counts, predicted.left_out)
+
+    remaining = plan._replace(chunks=[plan.chunks[chunk] for chunk in rest])
+    model.predict_chunks(remaining, lambda predicted: on_main_rank(partial(write, predicted)), handlers)
 
 
 def images_in(list_images: Callable[..., Manifest], settings: RunSettings) -> Manifest:

@@ -72,7 +72,7 @@ class ZeroShotModel(Model):
             images=names,
             patients=seen.patients,
             knows_patients=seen.knows_patients,
-            studies=seen.studies,
+            ids=seen.ids,
             logits=logits[:, count:].numpy(),
             novelty=seen.novelty,
             novel=seen.novel,

@@ -4,6 +4,7 @@ import itertools
 import json
 
 import pytest
+from pydicom.data import get_testdata_file
 
 from hma_monai import InputError
 from hma_monai.core.bundles import BUNDLES
@@ -168,7 +169,10 @@ def unchanged(run, results):
 
 @pytest.mark.parametrize(("bundle", "config", "name"), CASES)
 def test_a_changed_id_changes_the_run_or_is_refused(bundle, config, name, run, changes, results, unchanged, tmp_path):
-    if name in ("output_dir", "cache_dir"):
+    if (name, config) == ("cache_dir", "inference") and bundle != PRETRAINING:  # it caches only DICOM headers
+        run(bundle, config, dataset_dir=get_testdata_file("CT_small.dcm"), cache_dir=str(tmp_path / "here"))
+        assert any((tmp_path / "here").iterdir())
+    elif name in ("output_dir", "cache_dir"):
         run(bundle, config, **{name: str(tmp_path / "here")})
         assert any((tmp_path / "here").iterdir())
     elif name in ("settings", "evaluator", "train#trainer", "run", "training"):  # MONAI itself builds and runs these

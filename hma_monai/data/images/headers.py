@@ -20,7 +20,7 @@ from ..workers import map_files
 from .archives import file_behind
 from .reader import NOT_DICOM_SUFFIXES, UnreadableImage, is_dicom
 
-HEADERS_VERSION = 1
+HEADERS_VERSION = 2
 """Raise this with any change to the `Header` that a file gives, so that no cache serves the old one."""
 OTHER_MODALITIES = "images of other modalities"
 _SAMPLE = 64

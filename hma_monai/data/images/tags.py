@@ -15,7 +15,7 @@ from .reader import UnreadableImage, read_picture, reads_as_dicom
 
 _KEYWORDS = """
     PatientID StudyInstanceUID AccessionNumber ViewPosition ViewCodeSequence ImageLaterality Laterality PatientSex
-    PatientAge PatientBirthDate StudyDate SOPClassUID Modality ImageType ConversionType SeriesDescription
+    PatientAge PatientBirthDate StudyDate SOPClassUID Modality ImageType ConversionType SeriesDescription Rows
 """
 _TAGS = [Tag(keyword) for keyword in _KEYWORDS.split()]
 _VIEWS = {
@@ -111,7 +111,9 @@ def _kind(file: pydicom.Dataset, header: Header, path: str) -> str:
         return kind
     if kind := _BY_MODALITY.get(_code(file, "Modality"), ""):
         return kind
-    if "Storage" in sop_class.name and "Image" not in sop_class.name:
+    is_whole = _text(file, "SOPClassUID") == _text(file.file_meta, "MediaStorageSOPClassUID") != ""
+    is_makers_own = is_whole and sop_class.is_private and "Rows" not in file
+    if is_makers_own or ("Storage" in sop_class.name and "Image" not in sop_class.name):
         return "other non-image objects"
     return _page(path) if captured and not (header.view or header.laterality) else ""
 

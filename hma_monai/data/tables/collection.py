@@ -78,7 +78,7 @@ def read_collection(
         plan = plan_reading(table, its_layout if has_columns(table, its_layout) else OWN, stated, identifies)
         if source in declared:  # its other columns are known not to matter
             plan.doubts.clear()
-        rows = read_rows(plan)
+        rows = read_rows(plan, needs_patients=policy.needs_patients)
         rows.facts["table"] = np.full(len(rows), source.file, object)
         return Part(source, plan, rows)
 

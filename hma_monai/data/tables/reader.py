@@ -26,7 +26,7 @@ _MEANINGS: dict[str, Callable[[str], Any]] = {
 }
 
 
-def read_rows(plan: Plan) -> Rows:
+def read_rows(plan: Plan, *, needs_patients: bool) -> Rows:
     """A row for each of the table's, or for each image in it. The first wrong cell of each column joins `problems`."""
     layout, table = plan.layout, plan.table
 
@@ -42,6 +42,8 @@ def read_rows(plan: Plan) -> Rows:
         return found
 
     meanings = _MEANINGS | ({"study": cells.identifier} if plan.key == "study" else {})
+    if not needs_patients and plan.key != "patient":
+        meanings["patient"] = cells.study  # an id that may be absent
     if len(plan.roles.get("image", ())) > 1:  # a patient may lack one eye's photograph
         meanings["image"] = lambda text: text and cells.image(text)
     facts = {role: parsed(plan.roles.get(role, []), role, meaning) for role, meaning in meanings.items()}
@@ -104,7 +106,7 @@ def _merged(role: str, columns: list[np.ndarray]) -> np.ndarray:
     merged = columns[0]
     for values in columns[1:]:
         if role in ("patient", "study"):
-            merged = merged + "/" + values
+            merged = np.where((merged == "") | (values == ""), "", merged + "/" + values)
         else:
             merged = np.where((merged == "") | (values == "lateral"), values, merged)
     return merged
