@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..core.distributed import gather, my_share, rank
 from ..core.errors import InputError
+from ..core.memory import keep_freed_memory
 from ..data.cache import Prepare
 from ..data.folders import is_image
 from ..data.images.reader import UnreadableImage
@@ -71,6 +72,7 @@ class Plan(NamedTuple):
         """The next files are decoded on all cores while a chunk is in use. The ranks share that, and all get it."""
         shares, paths = [rows[my_share(len(rows))] for rows in self.chunks], self.images.paths()
         require_size(preprocessing, size, paths)
+        keep_freed_memory()  # before the decoders are forked: each film would fault its megabytes in anew
         paths = [paths[row] for rows in shares for row in rows.tolist()]
         work, progress = partial(_pixels, preprocessing.preparer(size)), "" if rank() else "Predicting"
         with closing(map_files(work, paths, progress, may_fork=preprocessing.transform is None)) as decoded:

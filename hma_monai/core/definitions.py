@@ -23,6 +23,8 @@ REFERENCE = re.compile(r"@(\w+(?:(?:::|#)\w+)*)")
 _PACKAGE = __name__.partition(".")[0]  # `scripts`, in a packed bundle
 _OURS = re.compile(r"(?:hma_monai|scripts)\.(?:\w+\.)*(\w+)")
 _BUILDERS = ("hma_monai.build_backbone", "hma_monai.build_classifier", "hma_monai.build_zero_shot")
+_STANDARD = ("Compose", "hma_monai.ReadImaged", "hma_monai.Preprocessd", "hma_monai.build_preprocessing")
+"""What nearly every model names. Looking these up would import MONAI, which takes seconds."""
 
 
 def public_name(target: Any) -> Any:
@@ -110,7 +112,7 @@ def require_safe(definition: Any, source: object) -> None:
         if not _trust_file(expression).exists():
             raise InputError(f"{source} holds Python code, which is not run unasked: {expression[:80]}\n{advice}")
     for target in targets(definition):
-        if public_name(target) not in (*_BUILDERS, "hma_monai.build_preprocessing"):
+        if public_name(target) not in (*_BUILDERS, *_STANDARD):
             _require_component(target, source)
 
 

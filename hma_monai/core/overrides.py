@@ -1,5 +1,6 @@
 """From the config that MONAI is running to a workflow's settings, with nothing in it left unused."""
 
+import gc
 import inspect
 import itertools
 import sys
@@ -27,6 +28,8 @@ def bundle_settings(kind: type[S]) -> S:
     mistyped key we must see them all, so this finds the workflow that is calling it.
     """
     show_input_errors_plainly()
+    if _is_monais_command():
+        gc.freeze()  # MONAI's imports last as long as the process, and each full collection would walk them all
     workflow = _calling_workflow()
     config = RunningConfig(workflow.parser, workflow.config_root_path.resolve().parent)
     entry_points = [*_ENTRY_POINTS, workflow.init_id, workflow.run_id, workflow.final_id]
@@ -62,9 +65,13 @@ def _value(config: RunningConfig, key: str, kind: type[RunSettings]) -> Any:
     return None if isinstance(value, str) and value == "null" else value  # JSON's null, typed on the command line
 
 
+def _is_monais_command() -> bool:
+    return Path(sys.argv[0]).parts[-3:] == ("monai", "bundle", "__main__.py")
+
+
 def _as_typed(key: str) -> str | None:
     """A path as it stands on the command line, where fire reads `scans#2` and `2024_01` as Python."""
-    if Path(sys.argv[0]).parts[-3:] == ("monai", "bundle", "__main__.py"):
+    if _is_monais_command():
         words = [part for word in sys.argv for part in (word.split("=", 1) if word.startswith("--") else [word])]
         given = [text for flag, text in itertools.pairwise(words) if flag.replace("-", "_") == f"__{key}"]
         if given and given[-1] not in ("null", "None") and not given[-1].startswith(("[", "(", "'", '"', "--")):

@@ -394,3 +394,25 @@ def test_real_files_at_their_original_size(real_data):
         with Image.open(path) as picture:
             expected = np.asarray(picture.convert("RGB"))[::8, ::8].transpose(2, 0, 1) / 255
         assert np.abs(read_image(path)[:, ::8, ::8] - expected).max() < 1e-6
+
+
+@pytest.mark.parametrize("kind", ["<u2", "<i2", "u1"])
+@pytest.mark.parametrize(
+    "tags",
+    [
+        {},
+        {"RescaleSlope": -0.5, "RescaleIntercept": 900},
+        {"WindowCenter": 100, "WindowWidth": 180},
+        {"PixelPaddingValue": 7, "PresentationLUTShape": "INVERSE"},
+    ],
+)
+def test_a_film_in_8_bits_is_its_floats_rounded(kind, tags, tmp_path):
+    stored = np.random.default_rng(0).integers(-300 * (kind == "<i2"), 250, (190, 200)).astype(kind)
+    file = pydicom.Dataset()
+    file.set_pixel_data(stored, "MONOCHROME2", 8 * stored.itemsize)
+    file.update({"SOPClassUID": pydicom.uid.ComputedRadiographyImageStorage, **tags})
+    file.save_as(tmp_path / "film", enforce_file_format=True)
+    floats = read_image(tmp_path / "film")[0]
+    np.testing.assert_array_equal(read_picture(tmp_path / "film"), np.rint(255 * floats))
+    if not tags and kind == "<i2":
+        np.testing.assert_allclose(floats, (stored + 300) / 549, atol=1e-6)

@@ -1,6 +1,8 @@
 """Inference on a PACS export: ids, other objects, views, and chunks."""
 
 import shutil
+import subprocess
+import sys
 import weakref
 from dataclasses import replace
 
@@ -162,3 +164,10 @@ def test_work_is_kept_when_a_file_cannot_be_read(export, infer, model, film, sma
     with pytest.warns(UserWarning, match="Unreadable images that were left out: 4"):
         assert_same(load_model(model).predict(export, skip_unreadable=True), table)
     assert len(written(tmp_path, "skipped.csv")) == 4
+
+
+def test_predicting_from_python_does_not_import_monai(export, model):
+    """That alone would take longer than a hundred films."""
+    code = "import sys, hma_monai; hma_monai.load_model(sys.argv[1]).predict(sys.argv[2]); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code, model, export], text=True).split()
+    assert "torch" in modules and not {"monai", "sympy", "highdicom"} & set(modules)

@@ -111,7 +111,6 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
 
 def blank_linear(width: int, outputs: int) -> nn.Linear:
     """A layer of zeros that is filled by fitting, and whose making draws nothing from torch's global generator."""
-    layer = nn.utils.skip_init(nn.Linear, width, outputs).requires_grad_(False)
-    layer.weight.zero_()
-    layer.bias.zero_()
-    return layer
+    layer = nn.Linear(width, outputs, device="meta")  # `skip_init` would import sympy, which takes half a second
+    layer.weight, layer.bias = nn.Parameter(torch.zeros(outputs, width)), nn.Parameter(torch.zeros(outputs))
+    return layer.requires_grad_(False)

@@ -10,7 +10,7 @@ from pydicom.pixels import apply_color_lut, pixel_array
 from pydicom.uid import JPEG2000, UID, ImplicitVRLittleEndian, JPEG2000Lossless
 
 from . import jpeg
-from .greyscale import shades
+from .greyscale import Transform, shades
 from .levels import check_size, windowed
 
 _PLUGINS = dict.fromkeys(jpeg.SYNTAXES, jpeg.PLUGIN) | dict.fromkeys((JPEG2000, JPEG2000Lossless), "pylibjpeg")
@@ -27,8 +27,8 @@ def open_dicom(path: str, **options: Any) -> pydicom.FileDataset:
     return pydicom.dcmread(path, force=True, **options)
 
 
-def read_dicom(path: str) -> np.ndarray:
-    """float32 (height, width) or (height, width, 3) in [0, 1]."""
+def read_dicom(path: str, finish: Transform = np.asarray) -> np.ndarray:
+    """float32 (height, width) or (height, width, 3) in [0, 1], or what `finish` makes of each such value."""
     file = open_dicom(path, defer_size="1 MB")
     if "Rows" not in file:
         raise ValueError("it holds no DICOM picture")
@@ -37,14 +37,14 @@ def read_dicom(path: str) -> np.ndarray:
     file.file_meta.setdefault("TransferSyntaxUID", ImplicitVRLittleEndian)  # the standard's default
     stored = _stored(file)
     if file.PhotometricInterpretation == "PALETTE COLOR":
-        return windowed(apply_color_lut(stored, file)[..., :3])
+        return finish(windowed(apply_color_lut(stored, file)[..., :3]))
     if stored.shape[2:]:
-        return windowed(stored)
-    if (padding := _padding(stored, file)) is None:
-        return shades(stored, file)
-    shown = np.zeros(stored.shape, np.float32)
+        return finish(windowed(stored))
+    if (padding := _padding(stored, file)) is None or not padding.any():
+        return shades(stored, file, finish)
+    shown = np.zeros(stored.shape, finish(np.zeros(1, np.float32)).dtype)
     if not padding.all():
-        shown[~padding] = shades(stored[~padding], file)
+        shown[~padding] = shades(stored[~padding], file, finish)
     return shown
 
 

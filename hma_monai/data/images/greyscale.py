@@ -11,26 +11,40 @@ from .levels import windowed
 
 Transform = Callable[[np.ndarray], np.ndarray]
 _SAMPLE = 20_000
+_PIECE = 2**15
 _MOST_AT_ONE_END, _MOST_AT_BOTH_ENDS = 0.9, 0.99
 _LEAST_CONTRAST = 0.1
 
 
 @np.errstate(over="ignore")  # far from a sigmoid window's centre
-def shades(stored: np.ndarray, file: pydicom.Dataset) -> np.ndarray:
-    """float32 in [0, 1], in the shape of `stored`, which holds no padding."""
+def shades(stored: np.ndarray, file: pydicom.Dataset, finish: Transform = np.asarray) -> np.ndarray:
+    """float32 in [0, 1], or what `finish` makes of each such value, in the shape of `stored`, which has no padding."""
     voi = _first_that_fits(_modality_values(stored.ravel()[:: stored.size // _SAMPLE | 1], file), file)
-    if voi is None:
-        shown = windowed(_modality_values(stored, file))
-    elif stored.itemsize > 2:
-        shown = voi(_modality_values(stored, file)).astype(np.float32)
-    else:  # a film has millions of pixels but only thousands of values, so each value is worked out once
-        values = np.arange(int(stored.min()), int(stored.max()) + 1).astype(stored.dtype)
-        table = np.empty(2**16, np.float32)  # negative values count from its end
-        table[values] = voi(_modality_values(values, file))
-        shown = table[stored]
     # The two tags describe one inversion, and digital radiographs carry both.
     inverted = file.PhotometricInterpretation == "MONOCHROME1" or file.get("PresentationLUTShape") == "INVERSE"
-    return 1 - shown if inverted else shown
+
+    def shown(values: np.ndarray) -> np.ndarray:
+        grey = (voi or windowed)(_modality_values(values, file)).astype(np.float32, copy=False)
+        return finish(1 - grey if inverted else grey)
+
+    if stored.itemsize > 2:
+        return shown(stored)
+    # A film has millions of pixels but only thousands of values, so each value is worked out once.
+    values = np.arange(int(stored.min()), int(stored.max()) + 1).astype(stored.dtype)
+    if voi is None and (file.get("ModalityLUTSequence") or _modality_values(values, file).max() == 65535):
+        return shown(stored)  # the window then depends on more than the lowest and the highest value
+    entries = shown(values)
+    table = np.empty(2**16, entries.dtype)  # negative values count from its end
+    table[values] = entries
+    return _gathered(table, stored)
+
+
+def _gathered(table: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """`table[places]`, in pieces whose 64-bit indices stay in the processor's cache."""
+    flat, found = places.ravel(), np.empty(places.size, table.dtype)
+    for start in range(0, len(flat), _PIECE):
+        table.take(flat[start : start + _PIECE], out=found[start : start + _PIECE], mode="wrap")
+    return found.reshape(places.shape)
 
 
 def _modality_values(stored: np.ndarray, file: pydicom.Dataset) -> np.ndarray:

@@ -45,7 +45,7 @@ def read_image(path: str | Path, at_least: int | None = None) -> np.ndarray:
 
 def read_picture(path: str | Path, at_least: int | None = None) -> Image.Image:
     """`read_image` as an 8-bit grey or RGB picture, without the detour through floats for an 8-bit file."""
-    decoded = _decode(os.fspath(path), at_least)
+    decoded = _decode(os.fspath(path), at_least, eight_bit=True)
     return decoded if isinstance(decoded, Image.Image) else as_picture(as_array(decoded))
 
 
@@ -57,9 +57,13 @@ def as_array(picture: Image.Image | np.ndarray) -> np.ndarray:
 
 def as_picture(image: np.ndarray) -> Image.Image:
     """The inverse of `as_array`, rounded to 8 bits."""
-    scaled = image * 255
-    levels = np.rint(scaled, out=scaled).astype(np.uint8)
+    levels = _in_8_bits(image)
     return Image.fromarray(levels[0] if len(levels) == 1 else levels.transpose(1, 2, 0))
+
+
+def _in_8_bits(values: np.ndarray) -> np.ndarray:
+    scaled = values * 255
+    return np.rint(scaled, out=scaled).astype(np.uint8)
 
 
 def is_dicom(path: str) -> bool:
@@ -73,8 +77,12 @@ def reads_as_dicom(path: str) -> bool:
     return is_dicom(path) or path.lower().endswith(_DICOM)
 
 
-def _decode(path: str, at_least: int | None) -> Image.Image | np.ndarray:
-    """An 8-bit picture, or for anything deeper float32 (height, width[, 3]) in [0, 1]."""
+def _decode(path: str, at_least: int | None, *, eight_bit: bool = False) -> Image.Image | np.ndarray:
+    """An 8-bit picture, or for anything deeper float32 (height, width[, 3]) in [0, 1].
+
+    Args:
+        eight_bit: the caller wants no more, which spares a DICOM film the floats.
+    """
     try:
         if match := ARCHIVED.fullmatch(path):
             return read_archived(**match.groupdict())
@@ -85,7 +93,7 @@ def _decode(path: str, at_least: int | None) -> Image.Image | np.ndarray:
         if reads_as_dicom(path):
             from .dicom import read_dicom
 
-            return read_dicom(path)
+            return Image.fromarray(read_dicom(path, _in_8_bits)) if eight_bit else read_dicom(path)
         return _read_with_pillow(path, at_least)
     except UnidentifiedImageError:
         reason = "it is empty, damaged, or not PNG, JPEG, DICOM, NIfTI, or TIFF of up to 32 bits (16 in colour)"
