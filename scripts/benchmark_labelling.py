@@ -2,8 +2,10 @@
 
 python scripts/benchmark_labelling.py simulate DATASET_DIR [--modality fundus] [--elsewhere DIR] [--tuning]
 python scripts/benchmark_labelling.py speed MODEL_DIR STUDIES_DIR
+python scripts/benchmark_labelling.py worklist MODEL_DIR [--images 20000]
 """
 
+import hashlib
 import json
 import re
 import subprocess
@@ -11,13 +13,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import fire
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 from torch import Tensor
 
 from hma_monai.classifier.backbones import load_backbones
@@ -25,12 +31,18 @@ from hma_monai.classifier.features import extract_features
 from hma_monai.classifier.heads.base import Examples
 from hma_monai.classifier.image_set import load_images
 from hma_monai.classifier.readout import Readout, ReadoutSettings, fit_readout
-from hma_monai.classifier.updating import retrain
+from hma_monai.classifier.storage import load_model
 from hma_monai.core.distributed import select_device
+from hma_monai.core.files import write_json
+from hma_monai.core.runs import RECORD
 from hma_monai.data.datasets import load_manifest
 from hma_monai.data.manifest import Manifest
 from hma_monai.data.splits import patient_folds, patient_subset
+from hma_monai.labelling import journal
+from hma_monai.labelling.journal import Entry, create_journal
 from hma_monai.labelling.loop import priorities
+from hma_monai.labelling.questions import Answers, questions_of
+from hma_monai.labelling.retraining import Labelled, updated
 from hma_monai.metrics.scores import auroc, nll
 from hma_monai.workflows.datasets import load_labelled
 from hma_monai.workflows.train import TrainingSettings
@@ -106,7 +118,9 @@ def label_pool(first: Readout, pool: Cases, rng: np.random.Generator | None) -> 
         wanted = rng.random(len(done)) if rng else priorities(readout, [pool.features]).numpy()
         done[np.lexsort((-wanted, done))[: spent - done.sum()]] = True
         labelled = pool.select(done)
-        readout = retrain(first, [labelled.features], labelled.examples()).readout
+        readout = updated(
+            first, Labelled([labelled.features], labelled.manifest.targets, labelled.manifest.patients), 0
+        )
         yield spent, readout
 
 
@@ -127,42 +141,104 @@ def report(results: pd.DataFrame) -> None:
         print(f"change from the first model, over all runs: {change.min().min():+.3f} to {change.max().max():+.3f}")
 
 
+@contextmanager
+def serving(model: str, studies: str | Path, *options: str) -> Iterator[str]:
+    """The real server's address."""
+    command = [str(Path(sys.executable).with_name("hma-monai")), "label", model, str(studies), "--port", "0", *options]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout
+            yield next(found for line in server.stdout if (found := re.search(r"http://\S+", line)))[0]
+        finally:
+            server.terminate()
+
+
 def speed(model: str, studies: str, labels: int = 200) -> None:
-    """Start the real server, and time MONAI Label's client against it. The labels sent are the model's own guesses."""
+    """Time MONAI Label's client against the server, for a model of binary labels. It sends the model's own guesses."""
     from monailabel.client import MONAILabelClient
 
+    with tempfile.TemporaryDirectory() as scratch, serving(model, studies, "--output_dir", f"{scratch}/out") as url:
+        client, file = MONAILabelClient(url), Path(scratch, "label.json")
+
+        def label_next() -> str:
+            image = client.next_sample("random", {})["id"]
+            rows = json.loads(client.infer("classifier", image, {})[1])["prediction"]
+            file.write_text(json.dumps({row["label"]: row["positive"] for row in rows}))
+            client.save_label(image, str(file))
+            return image
+
+        def label_ten() -> None:
+            for _ in range(10):
+                label_next()
+
+        image = [label_next() for _ in range(labels - 60)][-1]
+        show_time("predict a study", lambda: client.infer("classifier", image, {}))
+        show_time("predict an upload", lambda: client.infer("classifier", "", {}, file=f"{studies}/{image}"))
+        show_time("choose the next image", lambda: client.next_sample("epistemic", {}))
+        show_time("save a label", lambda: client.save_label(image, str(file)))
+        retrain = partial(client.train_start, "classifier", {})
+        show_time(f"retrain on up to {labels} labels, 10 of them new", retrain, repeats=5, before=label_ten)
+
+
+def worklist(model: str, images: int = 20_000, labelled: float = 0.5) -> None:
+    """Time the page's requests on a folder of small random images, of which two readers have `labelled` a share."""
+    import httpx
+
+    questions, rng = questions_of(load_model(Path(model))), np.random.default_rng(0)
+
+    def answers() -> Answers:
+        return {question.name: question.options[rng.integers(len(question.options))] for question in questions}
+
     with tempfile.TemporaryDirectory() as scratch:
-        command = [str(Path(sys.executable).with_name("hma-monai")), "label", model, studies, "--port", "0"]
-        with subprocess.Popen(
-            [*command, "--output_dir", f"{scratch}/out"], stdout=subprocess.PIPE, text=True
-        ) as server:
-            try:
-                assert server.stdout
-                client = MONAILabelClient(next(m for line in server.stdout if (m := re.search(r"http://\S+", line)))[0])
-                for _ in range(labels):
-                    sample = client.next_sample("random", {})
-                    rows = json.loads(client.infer("classifier", sample["id"], {})[1])["prediction"]
-                    Path(scratch, "label.json").write_text(json.dumps({r["label"]: r["positive"] for r in rows}))
-                    client.save_label(sample["id"], f"{scratch}/label.json")
-                show_time("predict a study", lambda: client.infer("classifier", sample["id"], {}))
-                upload = f"{studies}/{sample['id']}"
-                show_time("predict an upload", lambda: client.infer("classifier", "", {}, file=upload))
-                show_time("choose the next image", lambda: client.next_sample("epistemic", {}))
-                show_time("save a label", lambda: client.save_label(sample["id"], f"{scratch}/label.json"))
-                show_time(f"retrain on {labels} labels", lambda: client.train_start("classifier", {}), repeats=5)
-            finally:
-                server.terminate()
+        folder, entries = Path(scratch, "studies"), []
+        folder.mkdir()
+        for number in range(images):
+            Image.fromarray(rng.integers(256, size=(32, 32), dtype=np.uint8)).save(
+                path := folder / f"IM{number:06}.png"
+            )
+            known = {"event": "answered", "image": path.name, "picture": hashlib.sha256(path.read_bytes()).hexdigest()}
+            for reader in ("Anna", "Ben") if rng.random() < labelled else ():
+                entries.append(Entry.model_validate(known | {"reader": reader, "answers": answers()}))
+        create_journal(folder / "labelling" / journal.FILE, entries)
+        run = {"kind": "labelling", "settings": {}, "inputs": {}, "writes": [], "hma_monai_version": ""}
+        write_json(folder / "labelling" / RECORD, run)
+        with (
+            serving(model, folder, "--cache_dir", f"{scratch}/cache") as url,
+            httpx.Client(base_url=url, trust_env=False) as page,
+        ):
+
+            def ask(route: str, body: dict[str, Any] | None = None, **query: str) -> httpx.Response:
+                return page.request(
+                    "POST" if body else "GET", f"view/{route}", params=query, json=body
+                ).raise_for_status()
+
+            def next_image(mode: str) -> dict[str, Any]:
+                case = ask("case", tab | {"mode": mode}).json()
+                ask("image", image=case["image"])
+                return case
+
+            tab = {"reader": "Cleo", "holder": "tab"}
+            for query in ({}, {"show": "unsure"}, {"show": "others", "words": "anna 01"}):
+                show_time(f"worklist {query}", partial(ask, "worklist", None, reader="Cleo", **query))
+            for mode in ("blind", "second", "epistemic", "random"):
+                show_time(f"next image, {mode}", partial(next_image, mode))
+            case, revisions = next_image("random"), count()
+            show_time("save", lambda: ask("save", tab | case | {"answers": answers(), "revision": next(revisions)}))
 
 
-def show_time(what: str, request: Callable[[], object], repeats: int = 30) -> None:
-    request()  # warm
+def show_time(
+    what: str, request: Callable[[], object], repeats: int = 30, before: Callable[[], None] = lambda: None
+) -> None:
     seconds = []
-    for _ in range(repeats):
+    for _ in range(1 + repeats):  # the first warms up
+        before()
         start = time.perf_counter()
         request()
         seconds.append(time.perf_counter() - start)
-    print(f"{what}: {1000 * np.median(seconds):.1f} ms (median of {repeats})")
+    print(
+        f"{what}: {1000 * np.median(seconds[1:]):.1f} ms (median of {repeats}; at most {1000 * max(seconds[1:]):.1f})"
+    )
 
 
 if __name__ == "__main__":
-    fire.Fire({"simulate": simulate, "speed": speed})
+    fire.Fire({"simulate": simulate, "speed": speed, "worklist": worklist})

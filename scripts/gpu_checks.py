@@ -159,7 +159,7 @@ class Jobs:
             for row, image in enumerate(images):
                 loop.save_label(image, {"Cardiomegaly": row % 2})
             loop.retrain()
-            loop.attention(images[0])
+            loop.heat_map(images[0], "Cardiomegaly")
             rows = [*loop.predict(images[0]), *loop.predict_file(self.data / images[1])]
         return np.array([row["probability"] for row in rows])
 

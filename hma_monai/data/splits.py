@@ -12,8 +12,13 @@ TEST_SHARE = 0.2
 
 def made_splits(patients: np.ndarray, seed: int) -> np.ndarray:
     """A split per row. A patient keeps theirs when others are added or removed, so test patients stay unseen."""
-    codes, lots = _lots(patients, f"split {seed}")
-    return np.where(lots < TEST_SHARE, "test", "train")[codes]
+    return np.where(patient_lots(patients, f"split {seed}") < TEST_SHARE, "test", "train")
+
+
+def patient_lots(patients: np.ndarray, purpose: str) -> np.ndarray:
+    """For each row, its patient's number in [0, 1). Those of two purposes are independent."""
+    codes, lots = _lots(patients, purpose)
+    return lots[codes]
 
 
 def patient_subset(manifest: Manifest, fraction: float, seed: int) -> np.ndarray:

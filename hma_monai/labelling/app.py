@@ -1,7 +1,5 @@
 """Our MONAI Label app: the loop, in the terms of MONAI Label 0.8.5. Import it through `server.load_monai_label`."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 from monailabel.interfaces.app import MONAILabelApp
@@ -13,17 +11,17 @@ from .. import __version__
 from ..classifier.model import TITLES
 from ..core.errors import InputError, did_you_mean
 from ..data.images.reader import UnreadableImage
+from .client_routes import MODEL, require_final
 from .improved import FACT
 from .loop import Loop
+from .worklist import Mode
 
-MODEL = "classifier"
 Json = dict[str, Any]
 
 
 class LabellingApp(MONAILabelApp):
-    def __init__(self, loop: Loop, uploads: Path) -> None:
-        """`uploads` is the private folder in which MONAI Label's routes put the files that they are sent."""
-        self.loop, self.uploads = loop, uploads
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
         title = TITLES[loop.model.preprocessing.modality]
         super().__init__("", "", {}, "hma-monai", title, __version__, list(loop.model.labels))
 
@@ -31,23 +29,29 @@ class LabellingApp(MONAILabelApp):
         return _Datastore(self.loop)
 
     def init_infers(self) -> dict[str, InferTask]:
-        return {MODEL: _Predict(self.loop, self.uploads)}
+        return {MODEL: _Predict(self.loop)}
 
     def init_trainers(self) -> dict[str, TrainTask]:
         return {MODEL: _Retrain(self.loop)}
 
     def init_strategies(self) -> dict[str, Strategy]:
-        return {"epistemic": _Choose(self.loop, at_random=False), "random": _Choose(self.loop, at_random=True)}
+        return {
+            "epistemic": _Choose(self.loop, "epistemic", "The image with the highest model uncertainty"),
+            "random": _Choose(self.loop, "random", "Any unlabelled image"),
+        }
 
     def infer(self, request: Json, datastore: Any = None) -> Json:
         """The stock method opens any path on the server."""
-        return {"params": _named(self._infers, "model", request["model"])(request)[1]}
+        return _named(self._infers, "model", request["model"])(request)[1]
 
     def train(self, request: Json) -> Json:
         return _named(self._trainers, "model", request["model"])(request, self._datastore)
 
     def next_sample(self, request: Json) -> Json:
         return _named(self._strategies, "strategy", request["strategy"])(request, self._datastore)
+
+    def on_init_complete(self) -> None:
+        """The stock method starts background jobs that we have no use for."""
 
 
 def _named(tasks: Json, kind: str, name: Any) -> Any:
@@ -57,26 +61,28 @@ def _named(tasks: Json, kind: str, name: Any) -> Any:
 
 
 class _Predict(InferTask):
-    def __init__(self, loop: Loop, uploads: Path) -> None:
+    def __init__(self, loop: Loop) -> None:
         super().__init__(InferType.CLASSIFICATION, loop.model.labels, 2, "Calibrated probabilities with uncertainty")
-        self.loop, self.uploads = loop, uploads
+        self.loop = loop
 
     def is_valid(self) -> bool:
         return True
 
     def __call__(self, request: Json) -> tuple[None, Json]:
-        image = str(request["image"])
-        uploaded = Path(image) in self.uploads.iterdir()
-        rows = self._predict_upload(Path(image)) if uploaded else self.loop.predict(image)
+        """`request` has the `image` and the `reader`, or the path of an `upload` that the route has written."""
+        image, loop = request["image"], self.loop
+        state: Json = {"saved": {}}
+        if request["upload"]:
+            try:
+                rows = loop.predict_file(request["upload"])
+            except UnreadableImage as error:
+                raise UnreadableImage("the upload", error.reason) from None
+        else:
+            loop.labels.note_seen(image, request["reader"])
+            rows, state = loop.predict(image), {"saved": loop.labels.answers(image), **loop.labels.version(image)}
         # idx, label and score are what MONAI Label's own classifiers return.
         prediction = [{"idx": index, "score": row["probability"], **row} for index, row in enumerate(rows)]
-        return None, {"prediction": prediction, "saved": self.loop.labels.answers(image)}
-
-    def _predict_upload(self, path: Path) -> list[Json]:
-        try:
-            return self.loop.predict_file(path)
-        except UnreadableImage as error:
-            raise UnreadableImage("the upload", error.reason) from None
+        return None, {"prediction": prediction, **state}
 
 
 class _Retrain(TrainTask):
@@ -89,17 +95,19 @@ class _Retrain(TrainTask):
         return {"retrained": model.facts.get(FACT), "notes": model.notes}
 
     def __call__(self, request: Json, datastore: Any) -> Json:
-        return {"labels": self.loop.retrain(), "bundle": str(self.loop.model_folder)}
+        loop = self.loop
+        return loop.retrain() | {"bundle": str(loop.model_folder if loop.is_retrained else loop.settings.model)}
 
 
 class _Choose(Strategy):
-    def __init__(self, loop: Loop, at_random: bool) -> None:
-        super().__init__("Any unlabelled image" if at_random else "The image with the highest model uncertainty")
-        self.loop, self.at_random = loop, at_random
+    def __init__(self, loop: Loop, mode: Mode, description: str) -> None:
+        super().__init__(description)
+        self.loop, self.mode = loop, mode
 
     def __call__(self, request: Json, datastore: Any) -> Json:
-        image = self.loop.next_image(at_random=self.at_random)
-        return {"id": image} if image else {}
+        reader = self.loop.labels.reader(request.get("client_id"))
+        image = self.loop.next_image(self.mode, f"client {reader}", reader)
+        return {"id": image, **self.loop.labels.version(image)} if image else {}
 
 
 class _Datastore:
@@ -109,7 +117,7 @@ class _Datastore:
         self.loop = loop
 
     def status(self) -> Json:
-        return {"total": len(self.loop.studies.ids), "completed": len(self.loop.labels.labelled())}
+        return {"total": len(self.loop.studies.ids), "completed": int(self.loop.labels.done.sum())}
 
     def json(self) -> Json:
         labelled = self.loop.labels.labelled()
@@ -123,20 +131,15 @@ class _Datastore:
         return {}
 
     def update_image_info(self, image: str, info: Json) -> None:
-        """MONAI Label notes here when it offered an image. The loop keeps that count itself."""
-
-    def save_label(self, image: str, file: str, tag: str, info: Json) -> str:
-        self.loop.save_label(self._checked(image, tag), json.loads(Path(file).read_bytes()))
-        return image
+        """MONAI Label notes here when it offered an image. The worklist keeps that count itself."""
 
     def get_label_uri(self, image: str, tag: str) -> str:
-        return str(self.loop.labels.path(self._checked(image, tag)))
+        return str(self.loop.labels.exports.path(self._checked(image, tag)))
 
     def remove_label(self, image: str, tag: str) -> None:
         self.loop.labels.remove(self._checked(image, tag))
 
     def _checked(self, image: str, tag: str) -> str:
-        if tag != "final":
-            raise InputError(f"Only labels with the tag 'final' are kept, not '{tag}'.")
+        require_final(tag)
         self.loop.studies.row(image)
         return image

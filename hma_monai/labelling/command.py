@@ -9,7 +9,6 @@ from pathlib import Path
 
 from ..core.errors import InputError
 
-DEFAULT_OUTPUT = "labelling"
 INSTALLER = Path(__file__).with_name("install_monai_label.sh")
 
 
@@ -22,6 +21,7 @@ def label(
     port: int | None = None,
     max_upload_mb: float | None = None,
     skip_unreadable: bool | None = None,
+    blind_share: float | None = None,
     cache_dir: str | Path | None = None,
     device: str | None = None,
     seed: int | None = None,
@@ -36,6 +36,7 @@ def label(
         port: by default 8000; 0 takes any free one.
         max_upload_mb: the largest request; by default 100.
         skip_unreadable: leave out images that cannot be read, and list them in skipped.csv.
+        blind_share: the share of patients who are kept back from suggestions, for blind reading; by default 0.2.
         cache_dir: the pixel and feature cache.
         device: cpu, cuda, cuda:N or mps; by default a GPU if there is one.
         seed: decides the folds, and the order of images at random.
@@ -47,12 +48,13 @@ def label(
     token = os.environ.get(TOKEN_VARIABLE)
     access = Access.parse({"host": host, "port": port, "max_upload_mb": max_upload_mb, "token": token})
 
-    from .loop import LoopSettings, open_loop
+    from .loop import loop_settings, open_loop
     from .server import listen, serve
 
-    folders = {"model": model, "dataset_dir": studies, "output_dir": output_dir or Path(str(studies), DEFAULT_OUTPUT)}
-    options = {"skip_unreadable": skip_unreadable, "cache_dir": cache_dir, "device": device, "seed": seed}
-    settings = LoopSettings.parse(folders | options)
+    options = {"skip_unreadable": skip_unreadable, "blind_share": blind_share, "cache_dir": cache_dir}
+    settings = loop_settings(
+        studies, {"model": model, "output_dir": output_dir, "device": device, "seed": seed} | options
+    )
     # The port is taken first: a busy one should not come to light after minutes of feature extraction.
     with suppress(KeyboardInterrupt), listen(access) as listening, open_loop(settings) as loop:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up, as after Ctrl-C

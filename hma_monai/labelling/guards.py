@@ -4,7 +4,6 @@ import re
 from ipaddress import ip_address
 from secrets import compare_digest
 from typing import Self
-from urllib.parse import urlsplit
 
 from pydantic import Field, PositiveFloat, model_validator
 from starlette.datastructures import Headers, MutableHeaders
@@ -14,10 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..core.settings import Settings
 
 TOKEN_VARIABLE = "HMA_MONAI_TOKEN"
-_PUBLIC = re.compile(r"GET /(page\.js|page\.css)?")  # the page itself holds no data, and asks for the token
+_PUBLIC = re.compile(r"GET /(page/\w+\.(js|css))?")  # the page itself holds no data, and asks for the token
 _OPEN = re.compile(
-    r"GET /(info/|train/|datastore/|datastore/label|view/image|view/attention)"
-    r"|POST /((infer|activelearning)/\w+|train/\w*)"
+    r"GET /(info/|train/|datastore/|datastore/label|view/\w+)"
+    r"|POST /((infer|activelearning|view)/\w+|train/\w*)"
     r"|(PUT|DELETE) /datastore/label"
 )
 """All other routes are closed: they give out logs and weights, add and delete images, or start processes."""
@@ -68,17 +67,21 @@ class Guard:
                 MutableHeaders(scope=message).update(_RESPONSE_HEADERS)
             await send(message)
 
-        refusal = self.refusal(f"{scope['method']} {scope['path']}", Headers(scope=scope))
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+            return
+        route = f"{scope['method']} {scope['path'].removeprefix(scope.get('root_path', ''))}"
+        refusal = self.refusal(route, Headers(scope=scope), scope["server"][0])
         answer = JSONResponse({"detail": refusal[1]}, refusal[0]) if refusal else self.app
         await answer(scope, receive, send_guarded)
 
-    def refusal(self, route: str, headers: Headers) -> tuple[int, str] | None:
-        """The status and the reason, if the request is not to be served."""
+    def refusal(self, route: str, headers: Headers, address: str) -> tuple[int, str] | None:
+        """The status and the reason, if a request that came in on our `address` is not to be served."""
         host, token, limit = headers.get("host", ""), self.access.token, self.access.max_upload_mb
         # A web page can point its own name at 127.0.0.1, and is then of the same origin. It cannot know the token.
-        if not token and not is_loopback(re.sub(r":\d+$", "", host).strip("[]")):
+        if not token and not (is_loopback(address) and is_loopback(re.sub(r":\d+$", "", host).strip("[]"))):
             return 403, "Without a token, this server answers only to localhost."
-        if "origin" in headers and urlsplit(headers["origin"]).netloc != host:
+        if "origin" in headers and headers["origin"].partition("://")[2] != host:
             return 403, "Requests from other origins are refused."
         if _PUBLIC.fullmatch(route):
             return None

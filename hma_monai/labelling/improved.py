@@ -5,16 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..classifier.heads.base import Examples
+import numpy as np
+
 from ..classifier.model import Model
 from ..classifier.network import Classifier
+from ..classifier.readout import Readout
 from ..classifier.storage import save_model
-from ..classifier.updating import Retrained
 from ..core import stored
 from ..core.files import explaining_write_errors
 from ..data.leakage import SeenImages
 from ..reporting.facts import label_notes
-from ..reporting.wording import number
 from ..workflows.leakage import RECORDS, write_records
 
 FACT = "Retrained in MONAI Label"
@@ -23,38 +23,23 @@ _NOTE = (
     "their sensitivity and coverage were not measured again."
 )
 _CAPTION = (
-    "On the new labels, each patient scored by a fit without them. The images were chosen, and the fit was tuned on "
-    "them, so this is no test score:"
+    "The NLL is on the last round's new labels: of the model in use before it, and of a fit without that patient's. "
+    "The images were chosen, so this is no test score:"
 )
 
 
-def outcomes(result: Retrained, labels: tuple[str, ...], examples: Examples) -> list[dict[str, Any]]:
-    """What became of each label, as JSON."""
-    return [
-        {
-            "label": label,
-            "positives": int((examples.targets[:, column] == 1).sum()),
-            "negatives": int((examples.targets[:, column] == 0).sum()),
-            "changed": bool(result.changed[column]),
-            "nll_before": number(float(result.nll_before[column])),
-            "nll_after": number(float(result.nll_after[column])),
-        }
-        for column, label in enumerate(labels)
-    ]
-
-
-def improved_model(shipped: Model, result: Retrained, examples: Examples) -> Model:
-    changed = [label for label, new in zip(shipped.labels, result.changed.tolist(), strict=True) if new]
-    images, patients = len(examples.targets), examples.count_patients()
+def improved_model(shipped: Model, readout: Readout, report: list[dict[str, Any]], patients_of: np.ndarray) -> Model:
+    changed = [row["label"] for row in report if row["changed"]]
+    images, patients = len(patients_of), len(np.unique(patients_of))
     whose = f" of {patients:,} patients" if patients < images else ""  # or else each image may only stand for one
     fact = f"on {images:,} images{whose}, which changed {', '.join(changed) or 'no label'}"
     outdated = [*label_notes([shipped.classifier.readout], shipped.labels, "For"), _NOTE]
     notes = [note for note in shipped.notes if note not in outdated]
     return replace(
         shipped,
-        classifier=Classifier(shipped.classifier.encoders, result.readout),
+        classifier=Classifier(shipped.classifier.encoders, readout),
         facts={**shipped.facts, FACT: "; then ".join(filter(None, [shipped.facts.get(FACT), fact]))},
-        notes=(*label_notes([result.readout], shipped.labels, "For"), *notes, _NOTE),
+        notes=(*label_notes([readout], shipped.labels, "For"), *notes, _NOTE),
     )
 
 
@@ -62,7 +47,7 @@ def save_improved(
     folder: Path, model: Model, report: list[dict[str, Any]], trained_on: SeenImages, pretrained_on: SeenImages
 ) -> None:
     """Write the whole bundle aside, then move it in. What can fail does so before the old one is touched."""
-    columns = {"positives": "positives", "negatives": "negatives", "nll_before": "NLL before", "nll_after": "NLL after"}
+    columns = {"images": "images", "nll_before": "NLL before", "nll_after": "NLL after"}
     scores = {row["label"]: {title: str(row[key]) for key, title in columns.items()} for row in report}
     staging = folder.with_name(".partial")  # always the same, so that what a kill leaves is cleared the next time
     with explaining_write_errors(folder):

@@ -13,4 +13,13 @@ echo "Installing MONAI Label, which takes a minute or two."
     cachetools 'dicomweb-client[gcp]' expiringdict fastapi girder-client httpx itk-io jsonschema passlib psutil \
     pydantic-settings pyjwt pynetdicom pynrrd python-multipart requests requests-toolbelt schedule setuptools \
     SimpleITK timeloop uvicorn watchdog
+# pydicom-seg imports one constant from a private module that pydicom 3 dropped, so `monailabel` could not even start.
+python - <<'END'
+from importlib.util import find_spec
+from pathlib import Path
+
+for path in Path(find_spec("pydicom_seg").origin).parent.glob("*.py"):
+    if b"pydicom._storage_sopclass_uids" in (code := path.read_bytes()):
+        path.write_bytes(code.replace(b"pydicom._storage_sopclass_uids", b"pydicom.uid"))
+END
 echo "MONAI Label is installed. Start it with: hma-monai label --model DIR --studies DIR"

@@ -12,7 +12,6 @@ import hma_monai
 from hma_monai import InputError, run_bundle
 from hma_monai.classifier.learner import Learner
 from hma_monai.export.packing import pack
-from hma_monai.labelling.loop import Loop, LoopSettings
 
 GRADES = [f"grade={grade}" for grade in range(5)]
 
@@ -94,12 +93,10 @@ def test_a_stored_model_gives_the_same_grades_everywhere(graded, run, fundus_pha
     np.testing.assert_allclose(exported(images).detach(), model.classifier.predict(images).probabilities, atol=1e-5)
 
 
-def test_what_cannot_be_done_with_grades_is_refused(graded, run, fundus_phantoms, tmp_path):
+def test_what_cannot_be_done_with_grades_is_refused(graded, run):
     halve = {"_target_": "ScaleIntensityd", "keys": "pred", "minv": None, "maxv": None, "factor": -0.5}
     with pytest.raises(InputError, match="grade=0 to grade=4 must still sum to 1"):
         run("inference", model=graded, postprocessing={"_target_": "Compose", "transforms": [halve]})
-    with pytest.raises(InputError, match="only answers of yes and no"):
-        Loop(LoopSettings(model=graded, dataset_dir=fundus_phantoms, output_dir=tmp_path))
     with pytest.raises(InputError, match="no calibration for the unit 'study', only for: image, patient"):
         run("inference", model=graded, unit="study")
     with pytest.raises(InputError, match="has a known study"):

@@ -1,4 +1,7 @@
+import json
 import shutil
+from contextlib import ExitStack
+from threading import Thread
 
 import numpy as np
 import pandas as pd
@@ -9,6 +12,7 @@ from pydicom.uid import SecondaryCaptureImageStorage, generate_uid
 
 from hma_monai import run_bundle
 from hma_monai.data.datasets import load_manifest
+from hma_monai.labelling.loop import loop_settings, open_loop
 
 ODD_LABEL = "<b>Nodule</b>"
 ODD_IMAGE = "ward 7/<i>ré&sumé#1.png"
@@ -95,3 +99,55 @@ def bundle_predictions(tmp_path_factory):
         return table.set_index(["image", "label"])
 
     return predict
+
+
+@pytest.fixture(scope="session")
+def graded(train, tiny_backbone, fundus_phantoms):
+    backbone = tiny_backbone(modality="fundus")
+    return train("fundus_dr_classification", dataset_dir=fundus_phantoms, backbone=backbone, labels="grade,referable")
+
+
+class Server:
+    """The real server, in a thread: a process would spend ten seconds on imports. A restart keeps its port."""
+
+    def __init__(self, model):
+        self.model, self.port, self._running = model, 0, ExitStack()
+
+    def start(self, studies, token="", **keys):
+        import uvicorn
+
+        from hma_monai.labelling.guards import Access
+        from hma_monai.labelling.server import guarded_api, listen
+
+        self.stop()
+        access, settings = Access(token=token, port=self.port), {"model": self.model, "blind_share": 0} | keys
+        self.loop = self._running.enter_context(open_loop(loop_settings(studies, settings)))
+        listening = self._running.enter_context(listen(access))
+        self.port, self.folder = listening.getsockname()[1], self.loop.settings.output_dir
+        self.url = f"http://127.0.0.1:{self.port}/"
+        server = uvicorn.Server(uvicorn.Config(guarded_api(self.loop, access), lifespan="off", log_config=None))
+        thread = Thread(target=server.run, args=[[listening]])
+        thread.start()
+        self._running.callback(thread.join)
+        self._running.callback(setattr, server, "should_exit", True)
+        return self
+
+    def stop(self):
+        self._running.close()
+
+    def answers(self):
+        """The journal's answers, as (image, reader, answers)."""
+        entries = map(json.loads, (self.folder / "answers.jsonl").read_text().splitlines())
+        return [(each["image"], each["reader"], each["answers"]) for each in entries if each.get("event") == "answered"]
+
+    def table(self, name="labels.csv"):
+        table = pd.read_csv(self.folder / name, dtype=str, keep_default_na=False)
+        return table.set_index(table.pop("image").str.removeprefix("../"))
+
+
+@pytest.fixture
+def server(trained):
+    pytest.importorskip("monailabel", reason="needs scripts/install_monai_label.sh")
+    made = Server(trained)
+    yield made
+    made.stop()

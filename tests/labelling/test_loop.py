@@ -1,29 +1,38 @@
 import errno
+import io
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from functools import partial
 
+import imagecodecs
 import numpy as np
 import pandas as pd
+import pydicom
 import pytest
 from PIL import Image
 
 from hma_monai import InputError, load_model, run_bundle
 from hma_monai.data.datasets import list_images, load_manifest
+from hma_monai.data.images.reader import read_image
 from hma_monai.export.packing import pack
-from hma_monai.labelling.labels import LabelStore
-from hma_monai.labelling.loop import LoopSettings, open_loop
+from hma_monai.labelling.loop import LoopSettings, loop_settings, open_loop
+from hma_monai.labelling.pictures import full_picture
 
 
 @pytest.fixture
 def site(make_studies, trained):
     """A function that opens the loop on a new folder of studies, that folder, and each image's true answers."""
     studies, truth = make_studies()
-    defaults = {"model": trained, "dataset_dir": studies, "output_dir": studies / "labelling"}
+    defaults = {"model": trained, "dataset_dir": studies, "output_dir": studies / "labelling", "blind_share": 0}
     return lambda **keys: open_loop(LoopSettings.parse(defaults | keys)), studies, truth
 
 
 def probabilities(loop, images):
     return np.array([[row["probability"] for row in loop.predict(image)] for image in images])
+
+
+def shown(path):
+    return Image.open(io.BytesIO(full_picture(path).body))
 
 
 def label_all(loop, truth, turned=False):
@@ -37,7 +46,7 @@ def test_predictions_are_the_bundles_before_and_after_retraining(site, trained, 
     images, shipped = contents(studies), contents(trained)
 
     def assert_served(loop, bundle):
-        expected = bundle_predictions(bundle, studies)
+        expected = bundle_predictions(bundle, studies).drop(columns=["patient", "study", "accession"], errors="ignore")
         for image in list(truth)[:5]:  # PNG, JPEG and DICOM
             for rows in (loop.predict(image), loop.predict_file(studies / image)):
                 served = pd.DataFrame(rows).set_index("label")
@@ -47,7 +56,7 @@ def test_predictions_are_the_bundles_before_and_after_retraining(site, trained, 
         assert_served(loop, trained)
         before = probabilities(loop, truth)
         label_all(loop, truth, turned=True)
-        assert all(row["changed"] for row in loop.retrain())
+        assert all(row["changed"] for row in loop.retrain()["labels"])
         after = probabilities(loop, truth)
         assert np.abs(after - before).mean() > 0.1
         assert_served(loop, loop.model_folder)
@@ -86,8 +95,8 @@ def test_fundus_photographs(train, tiny_backbone, fundus_phantoms, fundus_phanto
     write_dicom(studies / "eye.dcm", picture, "7")
     with open_loop(LoopSettings.parse({"model": model, "dataset_dir": studies, "output_dir": tmp_path / "o"})) as loop:
         assert loop.predict("eye.png") == loop.predict("eye.dcm")
-        assert loop.picture("eye.dcm").tobytes() == picture.tobytes()
-        assert loop.attention("eye.dcm").size == (32, 32)
+        assert shown(studies / "eye.dcm").tobytes() == picture.tobytes()
+        np.testing.assert_array_equal(loop.heat_map("eye.dcm", "referable"), loop.heat_map("eye.png", "referable"))
         loop.save_label("eye.png", {"referable": True})
         before = loop.predict("eye.dcm")[0]["probability"]
         loop.retrain()
@@ -103,7 +112,7 @@ def test_images_come_by_model_uncertainty_and_wait_once_passed_over(site):
         offered = [loop.next_image() for _ in others]
         np.testing.assert_allclose([doubt[image] for image in offered], [doubt[image] for image in others], atol=1e-4)
         assert loop.next_image() == offered[0]
-        at_random = [loop.next_image(at_random=True) for _ in others[1:]]
+        at_random = [loop.next_image("random") for _ in others[1:]]
         assert at_random != offered[1:] and set(at_random) == set(offered[1:])
 
 
@@ -127,9 +136,9 @@ def test_the_pictures_of_a_medmnist_archive_can_be_labelled(trained, tmp_path):
     keys = {"model": trained, "dataset_dir": studies, "output_dir": tmp_path / "labelling"}
     with open_loop(LoopSettings.parse(keys)) as loop:
         image = "chestmnist.npz/val/000001"
-        np.testing.assert_array_equal(loop.picture(image), pictures[1, 1])
+        np.testing.assert_array_equal(shown(studies / image), pictures[1, 1])
         loop.save_label(image, dict.fromkeys(loop.model.labels, 1))
-        assert [row["positives"] for row in loop.retrain()] == [1, 1]
+        assert [row["positives"] for row in loop.retrain()["labels"]] == [1, 1]
 
 
 def test_failed_training_keeps_the_old_model(site, monkeypatch, contents):
@@ -178,7 +187,7 @@ def test_nothing_outside_the_studies_is_read(site):
     with start() as loop:
         assert set(loop.studies.ids) == set(truth)
         for image in ("link.png", "../outside.png", str(studies.parent / "outside.png"), "labelling/run.json"):
-            for action in (loop.predict, loop.picture, loop.attention, lambda image: loop.save_label(image, {})):
+            for action in (loop.predict, partial(loop.heat_map, label=""), partial(loop.save_label, answers={})):
                 with pytest.raises(InputError, match="have no image"):
                     action(image)
         (studies / "4.png").unlink()
@@ -186,7 +195,9 @@ def test_nothing_outside_the_studies_is_read(site):
         shutil.copy(studies / "6.png", studies / "5.png")
         for image in ("4.png", "5.png"):
             with pytest.raises(InputError, match="has changed or gone"):
-                loop.picture(image)
+                loop.predict(image)
+        (studies / "6.png").touch()  # as a backup may: its content is what counts
+        assert loop.predict("6.png")
 
 
 def test_folders_that_cannot_be_used(site, trained, make_studies, tmp_path):
@@ -215,54 +226,92 @@ def test_folders_that_cannot_be_used(site, trained, make_studies, tmp_path):
         assert loop.labels.labelled() == {"4.png": truth["4.png"]}
 
 
-def open_store(folder, names, images):
-    return LabelStore(folder, names, folder.parent, {image: image for image in images})
+def test_a_round_is_judged_on_what_the_model_in_use_has_not_learned(site):
+    start, _, truth = site
+    first, later = dict(list(truth.items())[:50]), dict(list(truth.items())[50:])
+    with start() as loop:
+        label_all(loop, first, turned=True)
+        assert {row["verdict"] for row in loop.retrain()["labels"]} == {"better"}
+        label_all(loop, later, turned=True)
+        given = 1 - np.array([list(answers.values()) for answers in later.values()])
+        expected = -np.log(np.abs(1 - given - probabilities(loop, later))).mean(0)
+    with start() as loop:
+        report = loop.retrain()
+        assert "80 images, 30 of them new" in report["summary"] and not report["repeated"]
+        np.testing.assert_allclose([float(row["nll_before"]) for row in report["labels"]], expected, atol=1e-3)
+        assert loop.retrain() == report | {"repeated": True} and len(loop.history.rounds) == 2
 
 
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [
-        ({"Edema": 1}, "no answer for Mass"),
-        ({"Edema": 1, "Mas": 0}, "Did you mean 'Mass'"),
-        ({"Edema": 0.5, "Mass": 0}, "1, 0 or null"),
-        ({"Edema": "1", "Mass": 0}, "1, 0 or null"),
-        ([1, 0], "must be JSON such as"),
-    ],
-)
-def test_a_bad_label_is_refused_and_the_old_one_kept(given, message, tmp_path):
-    store = open_store(tmp_path, ["Edema", "Mass"], ["a.png"])
-    store.save("a.png", {"Edema": False, "Mass": None})
-    with pytest.raises(InputError, match=message):
-        store.save("a.png", given)
-    assert open_store(tmp_path, ["Edema", "Mass"], ["a.png"]).labelled() == {"a.png": {"Edema": 0, "Mass": None}}
+def test_a_clearly_worse_model_is_not_served(site, monkeypatch):
+    start, _, truth = site
+
+    def spoiled(shipped, *_):
+        readout = deepcopy(shipped)
+        readout.heads[0].linear.bias += 20
+        return readout
+
+    monkeypatch.setattr("hma_monai.labelling.retraining.updated", spoiled)
+    with start() as loop:
+        before = probabilities(loop, truth)
+        label_all(loop, truth)
+        report = loop.retrain()
+        assert "worse, so the model in use stays" in report["summary"] and not loop.is_retrained
+        assert all(row["text"].startswith("worse than the model in use (") for row in report["labels"])
+        np.testing.assert_array_equal(probabilities(loop, truth), before)
 
 
-def test_labels_outlast_a_model_with_other_labels(tmp_path):
-    images = ["=a.png", "b.png", "c.png"]
-    first = open_store(tmp_path, ["Edema"], images)
-    for image, answer in zip(images, (1, None, 0), strict=True):
-        first.save(image, {"Edema": answer})
-    first.remove("c.png")
-    second = open_store(tmp_path, ["Edema", "Mass"], images)
-    assert second.labelled() == {} and second.answers("=a.png") == {"Edema": 1}
-    assert second.examples()[0] == ["=a.png"]
-    np.testing.assert_array_equal(second.examples()[1], [[1, np.nan]])
-    open_store(tmp_path, ["Mass"], images).save("b.png", {"Mass": 1})
-    table = "image,Edema,Mass\n../=a.png,1,cannot tell\n../b.png,cannot tell,1\n"
-    assert (tmp_path / "labels.csv").read_text() == table
+@pytest.mark.parametrize("label", ["grade", "class"])
+def test_grades_and_classes_are_answered_learned_and_tabled(label, graded, train, fundus_phantoms, tmp_path):
+    source, studies = load_manifest(fundus_phantoms), tmp_path / "studies"
+    studies.mkdir()
+    names = [*"01234"] if label == "grade" else ["clear", "mild", "mild", "severe", "severe"]
+    truth = {f"{row}.png": names[int(grade)] for row, grade in enumerate(source.classes["grade"])}
+    for path, name in zip(source.paths(), truth, strict=True):
+        Image.open(path).save(studies / name)
+    if label == "class":
+        pd.DataFrame({"image": list(truth), "class": list(truth.values())}).to_csv(studies / "own.csv", index=False)
+    model = graded if label == "grade" else train(dataset_dir=studies / "own.csv", labels="class")
+    given = dict.fromkeys(list(truth)[:30], names[-1]) | dict.fromkeys(list(truth)[30:35], names[0]) | {"40.png": None}
+    with open_loop(loop_settings(studies, {"model": model})) as loop:
+        for answer in ("7", 1.0, True):
+            with pytest.raises(InputError, match=f"must be {names[0]}, "):
+                loop.save_label("0.png", {label: answer})
+        for image, answer in given.items():
+            loop.save_label(image, {label: int(answer) if answer and label == "grade" else answer})
+        places = [loop.model.labels.index(f"{label}={given[f'{row}.png']}") for row in range(35)]
+        before = probabilities(loop, given)[range(35), places]
+        (row,) = loop.retrain()["labels"]
+        assert row["verdict"] == "better" and row["images"] == 35
+        assert float(row["nll_before"]) == pytest.approx(-np.log(before).mean(), abs=1e-3)
+        after = probabilities(loop, given)
+        assert np.log(after[range(35), places]).mean() > np.log(before).mean() + 0.1
+        np.testing.assert_allclose(after[:, loop.questions[0].outputs].sum(1), 1, atol=1e-4)
+    table = load_manifest(studies / "labelling/labels.csv")
+    assert dict(zip(table.images, table.classes[label], strict=True)) == {f"../{k}": v or "" for k, v in given.items()}
 
 
-def test_labels_outlast_their_images_absence(tmp_path, capsys):
-    open_store(tmp_path, ["Edema"], ["a.png"]).save("a.png", {"Edema": 1})
-    open_store(tmp_path, ["Edema"], ["b.png"]).save("b.png", {"Edema": 0})
-    assert "a.png.json" in capsys.readouterr().out
-    assert len(open_store(tmp_path, ["Edema"], ["a.png", "b.png"]).labelled()) == 2
-    assert not capsys.readouterr().out
-
-
-def test_labels_saved_at_once_are_all_kept(tmp_path):
-    images = [f"{number}.png" for number in range(24)]
-    store = open_store(tmp_path, ["Edema"], images)
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda image: store.save(image, {"Edema": 1}), images))
-    assert set(pd.read_csv(tmp_path / "labels.csv")["image"]) == {f"../{image}" for image in images}
+@pytest.mark.parametrize("name", ["turned.jpg", "deep.png", "deep_colour.png", "clear.png", "inverse.dcm"])
+def test_the_viewer_is_sent_what_the_model_reads(name, write_dicom, tmp_path):
+    path, levels = tmp_path / name, np.random.default_rng(0).integers(4096, size=(12, 20, 3), dtype=np.uint16)
+    picture, exif = Image.fromarray((levels >> 4).astype(np.uint8)), Image.Exif()
+    exif[0x0112] = 6
+    if name.startswith("deep"):
+        path.write_bytes(imagecodecs.png_encode(levels if "colour" in name else levels[..., 0].copy()))
+    elif name.endswith("dcm"):
+        write_dicom(path, picture, "7")
+        film = pydicom.dcmread(path)
+        film.set_pixel_data(levels[..., 0].copy(), "MONOCHROME1", 12)
+        film.WindowCenter, film.WindowWidth = 1500, 1000
+        film.save_as(path)
+    else:
+        picture.save(path, **({"exif": exif} if name == "turned.jpg" else {"transparency": picture.getpixel((0, 0))}))
+    response = full_picture(path)
+    if "x-levels" in response.headers:
+        *shape, black, white = map(float, response.headers["x-levels"].split(","))
+        sent = (np.frombuffer(response.body, "<u2").reshape(*map(int, shape)) - black) / (white - black)
+    else:
+        sent = np.asarray(shown(path).convert("RGBA")) / 255
+        assert (sent[..., 3] == 1).all()
+    np.testing.assert_allclose(sent[..., :3].clip(0, 1).transpose(2, 0, 1), read_image(path), atol=1e-4)
+    if name.endswith("dcm"):  # beyond the window too
+        np.testing.assert_allclose(sent[..., 0], 0.5 - (levels[..., 0] - 1499.5) / 999, atol=1e-3)

@@ -1,4 +1,4 @@
-"""The real server on loopback, with MONAI Label's own client and in a real browser."""
+"""The real server on loopback, from both commands, with MONAI Label's own client."""
 
 import http.client
 import json
@@ -17,27 +17,30 @@ import numpy as np
 import pytest
 
 from hma_monai import InputError
-from hma_monai.core.files import write_json
 from hma_monai.labelling.command import label
-from hma_monai.labelling.loop import LoopSettings, open_loop
+from hma_monai.labelling.loop import loop_settings, open_loop
 
 pytest.importorskip("monailabel", reason="needs scripts/install_monai_label.sh")
+import httpx
 from monailabel.client.client import MONAILabelClient, MONAILabelClientException
 from starlette.datastructures import Headers
 
 from hma_monai.labelling.guards import Access, Guard
+from hma_monai.labelling.server import load_monai_label
 
 TOKEN = "a-token-for-these-tests"
 
 
 @contextmanager
-def running(trained, studies, temporary):
-    command = [Path(sys.executable).with_name("hma-monai"), "label", "--model", trained, "--studies", studies]
-    environment = os.environ | {"HMA_MONAI_TOKEN": TOKEN, "TMPDIR": str(temporary)}
-    options = ["--port", "0", "--max_upload_mb", "1"]
-    with subprocess.Popen([*command, *options], env=environment, stdout=subprocess.PIPE, text=True) as process:
+def running(command, temporary, ready="Open"):
+    temporary.mkdir()
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"HMA_MONAI_TOKEN": TOKEN, "TMPDIR": str(temporary), "PATH": path}
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=environment, text=True, **streams) as process:
         try:
-            yield next(found[0] for line in process.stdout if (found := re.search(r"http://\S+", line)))
+            lines = (print(line, end="") or line for line in process.stdout)
+            yield next(re.search(r"http://[\d.:]+", line)[0] for line in lines if ready in line)
         finally:
             process.kill()
 
@@ -45,28 +48,20 @@ def running(trained, studies, temporary):
 def test_the_whole_loop_and_a_kill(trained, make_studies, bundle_predictions, tmp_path):
     """One test, because starting the server is most of its cost."""
     studies, truth = make_studies()
-    (tmp_path / "temporary").mkdir()
-    settings = LoopSettings.parse({"model": trained, "dataset_dir": studies, "output_dir": studies / "labelling"})
-    with open_loop(settings) as loop:  # as a model with only one of the labels leaves it
-        write_json(loop.labels.path(next(iter(truth))), {"Cardiomegaly": None})
-    with running(trained, studies, tmp_path / "temporary") as url:
+    command = [Path(sys.executable).with_name("hma-monai"), "label", "--model", trained, "--studies", studies]
+    with running([*command, "--port", "0", "--max_upload_mb", "1"], tmp_path / "temporary") as url:
         assert url.startswith("http://127.0.0.1:")
         site = SimpleNamespace(url=url, studies=studies, truth=truth, scratch=tmp_path)
         check_guards(site)
         check_predictions(site, bundle_predictions(trained, studies))
         bundle = go_round_with_the_client(site)
         check_predictions(site, bundle_predictions(bundle, studies))
-        browser = shutil.which("chromium") or shutil.which("chromium-browser")
-        if browser:
-            go_round_in_a_browser(site, browser)
-        assert not list((tmp_path / "temporary").glob("hma-monai-*/*.*"))
-        served, completed = scores(site, "4.png"), client(site).info()["datastore"]["completed"]
+        assert not list((tmp_path / "temporary").glob("hma-monai-*"))
+        served = scores(site, "4.png")
 
-    with open_loop(settings) as restarted:
-        assert len(restarted.labels.labelled()) == completed >= 40
+    with open_loop(loop_settings(studies, {"model": trained})) as restarted:
+        assert len(restarted.labels.labelled()) == 40
         np.testing.assert_allclose([row["probability"] for row in restarted.predict("4.png")], served, atol=1e-6)
-    if not browser:
-        pytest.skip("the page needs chromium")
 
 
 def client(site):
@@ -109,7 +104,7 @@ def check_guards(site):
     assert ask(site, "GET", "/logs/").status == ask(site, "DELETE", "/datastore/image?id=4.png").status == 404
 
     for image in (str(site.studies.parent / "outside.png"), "../outside.png", "link.png"):
-        for route in ("/view/image?image=", "/view/attention?image=", "/datastore/label?tag=final&label="):
+        for route in ("/view/image?image=", "/view/map?label=a&reader=a&image=", "/datastore/label?tag=final&label="):
             assert ask(site, "GET", route + quote(image)).status == 404
         for keys in ({"image": image}, {"image": "4.png", "params": {"image": image}}):
             with refused("have no image"):
@@ -123,7 +118,7 @@ def check_guards(site):
             scores(site, "", file=str(site.scratch / "noise.png"))
     with refused("Did you mean 'classifier'"):
         client(site).infer("clasifier", "", {}, file=str(site.scratch / "noise.png"))
-    assert not list((site.scratch / "temporary").glob("hma-monai-*/*.*"))
+    assert not list((site.scratch / "temporary").glob("hma-monai-*"))
 
 
 @contextmanager
@@ -150,8 +145,6 @@ def go_round_with_the_client(site):
     before = scores(site, "4.png")
     for _ in range(40):
         image = client(site).next_sample("epistemic", {})["id"]
-        if image == next(iter(site.truth)):  # which is left half labelled, for the page
-            image = client(site).next_sample("epistemic", {})["id"]
         answers = {name: 1 - answer for name, answer in site.truth[image].items()}  # so that the model must change
         submit(site, image, json.dumps(answers))
     assert json.loads(Path(client(site).download_label(image, "final")).read_text()) == answers
@@ -163,56 +156,92 @@ def go_round_with_the_client(site):
     return Path(finished["result"]["bundle"])
 
 
-def go_round_in_a_browser(site, browser):
-    from playwright.sync_api import expect, sync_playwright
+def test_monai_labels_own_command_runs_the_app_folder(trained, make_studies, tmp_path):
+    studies, truth = make_studies()
+    app = shutil.copytree(Path(__file__).parents[2] / "apps/labelling", tmp_path / "app")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [Path(sys.executable).with_name("monailabel"), "start_server", "--app", app, "--studies", studies]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--conf", "model", trained, "--conf", "max_upload_mb", "1"]
+    with running(command, tmp_path / "temporary", ready="Uvicorn running on") as url:
+        site = SimpleNamespace(url=url, studies=studies, truth=truth, scratch=tmp_path)
+        check_guards(site)
+        submit(site, "4.png", json.dumps(truth["4.png"]))
+        assert client(site).info()["datastore"]["completed"] == 1 and len(scores(site, "film.dcm")) == 2
+        assert client(site).next_sample("epistemic", {})["id"] in truth
+    assert "4.png" in (studies / "labelling/labels.csv").read_text()
+    assert not re.search(r"\d\.png|film\.dcm", (app / "logs/app.log").read_text())
 
-    expect.set_options(timeout=60_000)
-    odd_image, odd_label = next(iter(site.truth)), list(site.truth["4.png"])[1]
-    with sync_playwright() as driver:
-        page = driver.chromium.launch(executable_path=browser).new_page(viewport={"width": 1280, "height": 800})
-        errors, requests = [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: requests.append(request.url))
 
-        def press(key):
-            page.keyboard.press(key)
-            expect(page.locator("body")).to_have_attribute("aria-busy", "false")
+@pytest.mark.parametrize(
+    ("arguments", "conf", "message"),
+    [
+        ([], {"model": "m"}, "0.0.0.0 is open to the network"),  # MONAI Label's default
+        (["-i", "::"], {"model": "m"}, "Add --host 127.0.0.1, or set HMA_MONAI_TOKEN"),
+        (["--host", "127.0.0.1", "--workers", "2"], {"model": "m"}, "Leave out --workers"),
+        (["--host", "127.0.0.1"], {}, "add --conf model"),
+        (["--host", "127.0.0.1"], {"model": "m", "blind_shar": "0"}, "Did you mean 'blind_share'"),
+    ],
+)
+def test_the_app_folder_refuses_before_anything_listens(arguments, conf, message, monkeypatch, tmp_path):
+    load_monai_label()
+    from hma_monai.labelling.hosted import HostedApp
 
-        page.goto(site.url)
-        page.evaluate("image => sessionStorage.image = image", odd_image)
-        page.fill("#token", TOKEN)
-        press("Enter")
-        expect(page.locator("#name")).to_have_text(odd_image)
-        assert odd_label in page.inner_text("#answers") and page.locator("b, i").count() == 0
-        assert page.locator("td button").all_inner_texts()[0] == "cannot tell"  # not the model's suggestion
-        press("n")
-        if page.inner_text("#name") == odd_image:  # it may also be the most uncertain one
-            press("n")
-        expect(page.locator("#progress")).to_have_text(f"40 of {len(site.truth)} labelled")
-        expect(page.locator("#attention")).to_be_visible()
-        image = page.inner_text("#name")
-        assert page.evaluate("image.naturalWidth") == 64
-        probabilities = scores(site, image)
-        assert page.locator("td:nth-child(2)").all_inner_texts() == [f"{each:.1%}" for each in probabilities]
+    monkeypatch.delenv("HMA_MONAI_TOKEN", raising=False)
+    monkeypatch.setattr("logging.basicConfig", lambda **_: None)
+    monkeypatch.setattr("sys.argv", ["monailabel", "start_server", *arguments])
+    with pytest.raises(InputError, match=message):
+        HostedApp("", str(tmp_path), conf)
 
-        for key in ("1", "Shift+2", "Enter"):
-            press(key)
-        saved = json.loads((site.studies / f"labelling/labels/{image}.json").read_text())
-        assert saved == {"Cardiomegaly": int(probabilities[0] < 0.5), odd_label: None}
-        assert page.inner_text("#progress").startswith("41 of")
-        second = page.inner_text("#name")
-        press("n")
-        assert page.inner_text("#name") not in (image, second)
-        press("b")
-        press("b")
-        assert page.inner_text("#name") == f"{image} (labelled)"
-        assert page.locator("td button").all_inner_texts()[1] == "cannot tell"
-        press("r")
-        assert "held-out NLL" in page.inner_text("#status") and "on 41 images" in page.inner_text("#model")
 
-        page.reload()
-        expect(page.locator("#name")).to_have_text(f"{image} (labelled)")
-        assert not errors and all(url.removeprefix("blob:").startswith(site.url) for url in requests)
+def test_malformed_requests_get_a_4xx_and_change_nothing(server, make_studies):
+    studies, truth = make_studies()
+    good, tab = json.dumps(truth["4.png"]), {"reader": "Anna", "holder": "a", "image": "4.png"}
+    texts = ["{", "[]", "7", "null", "NaN", '"\\ud800"', "[" * 5000, '{"client_id": {}}', '{"client_id": "\\u0000"}']
+    samples = ("{", "[]", "7", '{"strategy": []}', '{"client_id": "\\ud800"}')
+    changes = ({"reader": " "}, {"reader": "x" * 99}, {"mode": "x"}, {"holder": ""})
+    queries = ("", "?session_id=1", "?image=4.png&output=image", "?image=%00")
+    views = ("worklist?reader=a&start=-1", "worklist?reader=a&show=x", "image", "x", "table?name=run.json")
+    save, as_json = "datastore/label?image=4.png", {"headers": {"content-type": "application/json"}}
+    requests = [
+        *(("POST", "infer/classifier?image=4.png", {"data": {"params": text}}) for text in texts),
+        *(("PUT", save, {"files": {"label": text.encode()}}) for text in texts),
+        *(("PUT", save, {"files": {"label": good.encode()}, "data": {"params": text}}) for text in texts),
+        *(("POST", f"view/{to}", as_json | {"content": text}) for text in texts for to in ("case", "hold", "save")),
+        *(("POST", "activelearning/random", as_json | {"content": text}) for text in samples),
+        *(("POST", f"infer/classifier{query}", {}) for query in queries),
+        ("POST", "infer/classifier", {"files": {"file": ("a." + "x" * 300, b"")}}),
+        ("POST", "infer/classifier", {"content": "x", "headers": {"content-type": "multipart/form-data"}}),
+        ("PUT", "datastore/label?image=4.png", {"files": {"label": b"\xff\xfe"}}),
+        ("PUT", "datastore/label?image=4.png", {}),
+        ("DELETE", "datastore/label?id=absent&tag=final", {}),
+        ("GET", "datastore/label?label=4.png&tag=final", {}),
+        ("GET", "info/", {"headers": {"origin": "http://["}}),
+        *(("POST", "view/case", {"json": tab | change}) for change in changes),
+        *(("GET", f"view/{view}", {}) for view in views),
+        ("GET", f"page/{'x' * 300}.js", {}),
+        ("GET", "view/map?image=4.png&reader=a&label=absent", {}),
+    ]
+    with httpx.Client(base_url=server.start(studies).url, trust_env=False) as session:
+        for method, route, keys in requests:
+            response = session.request(method, route, **keys)
+            assert 400 <= response.status_code < 500 and response.json()["detail"], (method, route, keys)
+    assert not server.answers()
+
+
+def test_a_client_may_name_its_reader_and_have_a_stale_save_refused(server, make_studies, tmp_path):
+    studies, truth = make_studies()
+    server.start(studies)
+    anna, ben = (MONAILabelClient(server.url, str(tmp_path), name) for name in ("Anna", "Ben"))
+    sample = anna.next_sample("epistemic", {})
+    assert ben.next_sample("epistemic", {})["id"] != sample["id"]
+    (tmp_path / "label.json").write_text(json.dumps(truth["4.png"]), encoding="utf-8-sig")
+    ben.save_label(sample["id"], str(tmp_path / "label.json"))
+    with refused("Ben changed the answers"):
+        anna.save_label(sample["id"], str(tmp_path / "label.json"), params=sample)
+    assert server.answers() == [(sample["id"], "Ben", truth["4.png"])]
+    httpx.delete(f"{server.url}datastore/label", params={"id": sample["id"], "tag": "final"}, trust_env=False)
+    assert anna.info()["datastore"]["completed"] == 0 and server.table().empty
 
 
 @pytest.mark.parametrize(
@@ -237,14 +266,18 @@ def go_round_in_a_browser(site, browser):
     ],
 )
 def test_the_default_guard(route, headers, status):
-    refusal = Guard(None, Access()).refusal(route, Headers({"host": "127.0.0.1:8000"} | headers))
+    refusal = Guard(None, Access()).refusal(route, Headers({"host": "127.0.0.1:8000"} | headers), "127.0.0.1")
     assert (refusal and refusal[0]) == status
 
 
 def test_with_a_token_the_server_may_have_any_name():
     guard, headers = Guard(None, Access(token=TOKEN)), {"host": "gpu-box:8000", "origin": "http://gpu-box:8000"}
-    assert guard.refusal("GET /info/", Headers(headers))[0] == 401
-    assert guard.refusal("GET /info/", Headers(headers | {"authorization": f"bearer {TOKEN}"})) is None
+    assert guard.refusal("GET /info/", Headers(headers), "192.0.2.1")[0] == 401
+    assert guard.refusal("GET /info/", Headers(headers | {"authorization": f"bearer {TOKEN}"}), "192.0.2.1") is None
+
+
+def test_without_a_token_nothing_is_served_on_another_address_whatever_a_request_calls_it():
+    assert Guard(None, Access()).refusal("GET /info/", Headers({"host": "localhost"}), "192.0.2.1")[0] == 403
 
 
 @pytest.mark.parametrize(("host", "token"), [("0.0.0.0", ""), ("::", ""), ("gpu-box", ""), ("192.0.2.1", "short")])

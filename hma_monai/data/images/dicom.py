@@ -27,9 +27,14 @@ def open_dicom(path: str, **options: Any) -> pydicom.FileDataset:
     return pydicom.dcmread(path, force=True, **options)
 
 
-def read_dicom(path: str, finish: Transform = np.asarray) -> np.ndarray:
-    """float32 (height, width) or (height, width, 3) in [0, 1], or what `finish` makes of each such value."""
+def read_dicom(path: str, finish: Transform = np.asarray, voi: bool = True) -> np.ndarray:
+    """float32 (height, width) or (height, width, 3) in [0, 1], or what `finish` makes of each such value.
+
+    Without `voi`, the file's own window is not applied, and so clips nothing.
+    """
     file = open_dicom(path, defer_size="1 MB")
+    if not voi:
+        file.VOILUTSequence, file.WindowCenter = [], None
     if "Rows" not in file:
         raise ValueError("it holds no DICOM picture")
     _refuse_raw(file)

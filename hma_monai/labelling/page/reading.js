@@ -1,0 +1,136 @@
+// Opening, saving and leaving an image. Nothing is saved that the reader did not choose, or dropped unasked.
+
+import { post, tab } from "./api.js";
+import { $, element, linkTo, readerName, say } from "./dom.js";
+import { logIn } from "./login.js";
+import { showProgress, tables } from "./overview.js";
+import { showCase } from "./panes.js";
+import { loadPicture } from "./picture.js";
+import { Sheet } from "./sheet.js";
+
+export let sheet = null;
+let shown = null;
+let lastSave = ""; // said again if what follows the save fails
+const earlier = [];
+const NONE_LEFT = {
+  blind: "The blind draw has no image left for you.",
+  second: "No image is left that others have read and you have not seen.",
+};
+
+// One action at a time. Until it ends, answers cannot change.
+export async function act(action) {
+  if (document.body.ariaBusy === "true") return;
+  document.body.ariaBusy = "true";
+  lastSave = "";
+  try {
+    say("");
+    await action();
+  } catch (error) {
+    const message = [lastSave, error.message].join(" ").trim();
+    say(message, true);
+    if (error.status === 401) {
+      await logIn({ needsToken: true, keepName: true, problem: `The server's token has changed. ${message}` });
+      say(sheet?.isUnsaved ? "The token is accepted. Your answers are not saved yet: save them again." : `${lastSave} The token is accepted.`, sheet?.isUnsaved);
+    }
+  } finally {
+    if (shown) history.replaceState(null, "", linkTo(shown.image));
+    document.body.ariaBusy = "false";
+  }
+}
+
+function notices({ novel, blind, kept_back, seen_before, also_open }) {
+  return [
+    also_open.length && `${also_open.map(readerName).join(" and ")} also has this image open.`,
+    novel && "This image is unlike those that the model was trained on.",
+    kept_back && !["blind", "second"].includes(tab().mode) && "No suggestions: this image is kept back for the blind draw.",
+    blind && seen_before && "You have seen suggestions for this image, so a new answer does not count as blind.",
+  ].filter(Boolean);
+}
+
+// Without an image, the next one. The page changes only once everything has arrived. Returns whether there was one.
+export async function open(image, remember = true) {
+  const next = await post("view/case", { ...tab(), image });
+  if (!next) return false;
+  const picture = await loadPicture({ image: next.image, picture: next.picture });
+  if (remember && shown && shown.image !== next.image) earlier.push(shown.image);
+  shown = next;
+  sheet = new Sheet(next.questions);
+  showCase(next, picture);
+  $("notice").textContent = notices(next).join("\n");
+  $("notice").hidden = !$("notice").textContent;
+  $("finished").hidden = true;
+  $("sheet").scrollTop = 0;
+  return true;
+}
+
+export async function openNext() {
+  const found = await open();
+  const { labelled, total } = await showProgress();
+  if (found) return;
+  const why = NONE_LEFT[tab().mode] ?? (labelled < total ? "Other readers have the remaining images open." : "Every image is labelled.");
+  $("finished").replaceChildren(element("h2", {}, why), ...tables());
+  $("finished").hidden = false;
+  $("finished").scrollIntoView();
+}
+
+function notSaved(error) {
+  if (error.revision) {
+    shown.revision = error.revision;
+    return `Not saved. ${error.message} Save again to keep your answers as your own reading, or skip the image.`;
+  }
+  if (error.status && error.status < 500) return `Not saved. ${error.message}`;
+  sheet.forgetSaved();
+  return `Your answers may not be saved. ${error.message} They are still here, and saving again is safe.`;
+}
+
+async function save() {
+  if (sheet.unanswered.length) throw new Error(`${shown.image} is not saved: you have not answered ${sheet.unanswered.map(({ name }) => name).join(", ")}.`);
+  if (!sheet.isUnsaved) return;
+  const { image, picture, revision } = shown;
+  const result = await post("view/save", { ...tab(), image, picture, revision, answers: sheet.answers }).catch((error) => {
+    throw Object.assign(error, { message: notSaved(error) });
+  });
+  shown.revision = result.revision;
+  sheet.markSaved(tab().reader);
+  say((lastSave = `Saved ${image}: ${sheet.description}. ${result.warning}`.trim()), Boolean(result.warning));
+}
+
+export async function saveAndNext() {
+  if (sheet) await save();
+  await openNext();
+}
+
+// Does `action` unless the reader would rather stay with unsaved answers.
+export async function leave(action) {
+  if (sheet?.isUnsaved) {
+    $("unsaved").returnValue = "stay";
+    $("unsaved").showModal();
+    await new Promise((resolve) => ($("unsaved").onclose = resolve));
+    if ($("unsaved").returnValue === "stay") return;
+    if ($("unsaved").returnValue === "save") await save();
+  }
+  await action();
+}
+
+export async function back() {
+  if (!earlier.length) return say("There is no earlier image in this tab. The worklist has all of them.");
+  await leave(async () => (await open(earlier.at(-1), false)) && earlier.pop());
+}
+
+export const reopen = () => (shown ? open(shown.image) : openNext());
+
+export async function retrain() {
+  say("Retraining…");
+  const { result } = await post("train/classifier", {}, 3600);
+  await showProgress();
+  $("round").open = true;
+  if (result.served && !result.repeated && shown && !sheet.isUnsaved) await reopen();
+  $("round").scrollIntoView();
+  say(result.repeated ? "No label has changed since the last retraining, so it was not repeated." : result.summary);
+}
+
+setInterval(() => shown && post("view/hold", { ...tab(), image: shown.image }).catch(() => {}), 60_000);
+window.onbeforeunload = (event) => {
+  if (sheet?.isUnsaved) event.preventDefault();
+};
+window.onpagehide = () => shown && post("view/hold", tab()).catch(() => {});
