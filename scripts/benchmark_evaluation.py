@@ -24,8 +24,9 @@ from hma_monai.classifier.heads.probe import PENALTIES, Probe
 from hma_monai.classifier.heads.registry import HEADS
 from hma_monai.classifier.image_set import ImageSet, load_images
 from hma_monai.classifier.learner import Learner
+from hma_monai.classifier.output import ClassifierOutput
 from hma_monai.classifier.passes import SampledEncoder
-from hma_monai.classifier.readout import ClassifierOutput, fit_readout
+from hma_monai.classifier.readout import fit_readout
 from hma_monai.classifier.rounding import settle_precision
 from hma_monai.core.distributed import select_device
 from hma_monai.data.datasets import load_manifest

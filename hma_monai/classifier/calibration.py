@@ -1,4 +1,4 @@
-"""Temperature, operating threshold and conformal limits for each label, all fitted on held-out logits."""
+"""Temperature, bounds, operating threshold and conformal limits for each label, all fitted on held-out logits."""
 
 import math
 from collections.abc import Iterator
@@ -10,11 +10,15 @@ from scipy.optimize import minimize
 from scipy.special import expit
 from torch import Tensor, nn
 
+from ..core.errors import InputError
 from ..core.settings import Settings
 from .kinds import LabelKinds
 
 # Normal priors on ln(temperature) and on the shift, which hold a label with few positives near "no change".
 _PRIOR_PRECISION = np.array([4.0, 1.0])
+_UNBENT = 7 / 8
+"""Up to this share of its bound, a logit is left as it is."""
+_STEPS = 1000  # of the sensitivities for which a threshold is kept
 
 
 class CalibrationSettings(Settings):
@@ -29,43 +33,96 @@ class CalibrationSettings(Settings):
 class Calibration(nn.Module):
     """Unfitted, it changes no logit, puts the threshold at a probability of 0.5, and rules out no answer.
 
-    Temperatures and shifts belong to the binary problems; thresholds and limits to the outputs that are made of them.
+    Temperatures, shifts and bounds belong to the binary problems; thresholds and limits to the outputs made of them.
     """
 
     temperature: Tensor
     shift: Tensor
+    support: Tensor
+    """(2, problems): the negative and the positive cases that it rests on."""
     threshold: Tensor
+    thresholds: Tensor
+    """(outputs, steps): the threshold for each sensitivity from 0 on."""
     lowest_positive: Tensor
     highest_negative: Tensor
     fitted: Tensor
 
     def __init__(self, labels: int | LabelKinds) -> None:
         super().__init__()
-        self.kinds = LabelKinds.of(labels)
+        self.kinds, self.is_bounded = LabelKinds.of(labels), False
         problems, outputs = self.kinds.problems, self.kinds.outputs
         self.register_buffer("temperature", torch.ones(problems))
         self.register_buffer("shift", torch.zeros(problems))
-        # These three are calibrated logits.
+        self.register_buffer("support", torch.full((2, problems), torch.inf), persistent=False)
+        # These four are calibrated logits.
         self.register_buffer("threshold", torch.zeros(outputs))
+        self.register_buffer("thresholds", torch.full((outputs, _STEPS), torch.nan), persistent=False)
         self.register_buffer("lowest_positive", torch.full((outputs,), -torch.inf))
         self.register_buffer("highest_negative", torch.full((outputs,), torch.inf))
         self.register_buffer("fitted", torch.zeros(problems, dtype=torch.bool))
 
-    def fit(self, held_out: Tensor, targets: Tensor, settings: CalibrationSettings) -> None:
-        """Both are (images, problems), with NaN for unknown. One without both classes stays unfitted."""
-        for problem, logits, truth in _with_both_classes(held_out, targets):
+    def keep_bounds(self) -> None:
+        """Put `support` and `thresholds` in the state dict. A bundle that is not `bounded` has neither."""
+        self.is_bounded = True
+        for name in ("support", "thresholds"):
+            self.register_buffer(name, getattr(self, name))
+
+    def fit(
+        self, held_out: Tensor, targets: Tensor, settings: CalibrationSettings, inherited: Tensor | float = 0.0
+    ) -> None:
+        """Both are (cases, problems), with NaN for unknown. A problem with no target stays as it is.
+
+        Args:
+            inherited: the `support` that an earlier fit still lends.
+        """
+        self.keep_bounds()
+        for problem, logits, truth in _with_both_classes(self.scaled(held_out), targets):
             temperature, shift = fit_temperature(logits, truth) if settings.calibrate else (1.0, 0.0)
-            self.temperature[problem], self.shift[problem], self.fitted[problem] = temperature, shift, True
-        outputs = self.kinds.output_logits(self(held_out)), self.kinds.output_targets(targets)
-        for output, logits, truth in _with_both_classes(*outputs):
+            self.temperature[problem] *= temperature
+            self.shift[problem], self.fitted[problem] = self.shift[problem] / temperature + shift, True
+        if settings.calibrate:
+            counted = targets.where(held_out.isfinite() | held_out.isnan().all(0), torch.nan)
+            counts = torch.stack([(counted == truth).sum(0) for truth in (0, 1)]) + inherited
+            self.support.copy_(counts.where(targets.isfinite().any(0), self.support))
+        self.fit_decisions(self.kinds.output_logits(self(held_out)), self.kinds.output_targets(targets), settings)
+
+    def fit_decisions(self, held_out: Tensor, targets: Tensor, settings: CalibrationSettings) -> None:
+        """The thresholds and the sets, from the outputs' calibrated logits."""
+        anew = targets.isfinite().any(0)
+        self.lowest_positive[anew], self.highest_negative[anew] = -torch.inf, torch.inf
+        for output, logits, truth in _with_both_classes(held_out, targets):
             positives, negatives = logits[truth == 1], logits[truth == 0]
-            self.threshold[output] = max(lower_limit(positives, settings.sensitivity), float(positives.min()))
-            self.lowest_positive[output] = lower_limit(positives, settings.coverage)
-            self.highest_negative[output] = -lower_limit(-negatives, settings.coverage)
+            thresholds = lower_limit(positives, np.append(np.arange(_STEPS) / _STEPS, settings.sensitivity))
+            thresholds = torch.as_tensor(thresholds.clip(positives.min()), dtype=torch.float32)
+            self.thresholds[output], self.threshold[output] = thresholds[:-1], thresholds[-1]
+            self.lowest_positive[output] = float(lower_limit(positives, settings.coverage))
+            self.highest_negative[output] = -float(lower_limit(-negatives, settings.coverage))
+
+    def set_sensitivity(self, sensitivity: float) -> None:
+        """Move the thresholds to where `fit` would have put them for this target, rounded up to three decimals."""
+        found = self.thresholds[:, min(math.ceil(sensitivity * _STEPS - 1e-6), _STEPS - 1)]
+        if not self.fitted.any() or (found.isnan() & self.lowest_positive.isfinite()).any() or found.isnan().all():
+            raise InputError(
+                "This model keeps no threshold for another sensitivity: it had too few labels, or is from an earlier "
+                "release. Give --sensitivity to train.json, or to adapt.json with labelled images."
+            )
+        self.threshold.copy_(self.threshold.where(found.isnan(), found))
+
+    def scaled(self, logits: Tensor) -> Tensor:
+        """(…, problems): with the temperature and the shift, but not yet within the bounds."""
+        return logits / self.temperature + self.shift
 
     def forward(self, logits: Tensor) -> Tensor:
-        """(…, problems), raw to calibrated."""
-        return logits / self.temperature + self.shift
+        """(…, problems), raw to calibrated.
+
+        After P positive cases and no exception, the rule of succession gives (P + 1) / (P + 2), and no probability may
+        claim more; likewise towards 0. Logits approach those bounds as slowly as a hyperbola, which keeps their order
+        in float32 where a sigmoid or a clamp would make ties.
+        """
+        logits, (low, high) = self.scaled(logits), self.support.clamp(min=1).log1p()
+        below, above = (-_UNBENT * low - logits).clamp(min=0), (logits - _UNBENT * high).clamp(min=0)
+        unbent = logits.maximum(-_UNBENT * low).minimum(_UNBENT * high)
+        return unbent + _bent(above, (1 - _UNBENT) * high) - _bent(below, (1 - _UNBENT) * low)
 
     def decide(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """From the outputs' calibrated logits: whether each is called, and the prediction sets."""
@@ -79,6 +136,10 @@ class Calibration(nn.Module):
         negative, positive = logits <= self.highest_negative, logits >= self.lowest_positive
         empty = ~(negative | positive)
         return torch.stack([negative | (empty & (logits < 0)), positive | (empty & (logits >= 0))], -1)
+
+
+def _bent(excess: Tensor, room: Tensor) -> Tensor:
+    return excess / (1 + excess / room)
 
 
 def _with_both_classes(logits: Tensor, targets: Tensor) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -106,7 +167,7 @@ def fit_temperature(logits: np.ndarray, truth: np.ndarray) -> tuple[float, float
     return temperature, float(centre + offset - centre / temperature)
 
 
-def lower_limit(scores: np.ndarray, share: float) -> float:
+def lower_limit(scores: np.ndarray, share: float | np.ndarray) -> np.ndarray:
     """The highest value that a new score of the same kind reaches with probability `share`; −∞ if they are too few."""
-    rank = math.floor((1 - share) * (len(scores) + 1) + 1e-9)
-    return float(np.sort(scores)[min(rank, len(scores)) - 1]) if rank else -math.inf
+    rank = np.floor((1 - share) * (len(scores) + 1) + 1e-9).astype(int)
+    return np.append(-np.inf, np.sort(scores))[rank.clip(max=len(scores))]

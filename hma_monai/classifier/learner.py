@@ -23,8 +23,9 @@ from .heads.linear import LinearHead
 from .image_set import ImageSet
 from .kinds import LabelKinds
 from .network import Classifier
+from .output import ClassifierOutput
 from .passes import SampledEncoder
-from .readout import ClassifierOutput, ReadoutSettings, fit_readout
+from .readout import ReadoutSettings, fit_readout
 from .results import scored
 from .task import Task
 from .units import Units, known_units

@@ -22,13 +22,14 @@ from ..data.manifest import Manifest
 from ..data.policy import TablePolicy
 from ..data.records import left_out_notes, reasons_left_out
 from ..metrics.prediction_rows import prediction_table
-from ..metrics.predictions import Unit
+from ..metrics.predictions import Predictions, Unit
 from ..networks.batches import Images
 from ..transforms.pipeline import Pipeline
 from .chunks import Chunk, LeftOutFiles, Plan, without_spare_views
 from .features import uncached_features
 from .network import Classifier, InOwnPrecision, build_classifier
-from .readout import ClassifierOutput, Features
+from .output import OTHER_VIEW, ClassifierOutput
+from .readout import Features
 from .results import unscored
 from .units import Units
 
@@ -76,7 +77,7 @@ class Model:
     """The model card's first words, which the labels follow."""
     outputs: ClassVar[str] = (
         "probabilities, in the order above. The `inference` config adds an operating threshold, a prediction set, "
-        "data and model uncertainty, and a flag for images unlike the training images."
+        "and data and model uncertainty. It gives no decision for an image that is unlike the training images."
     )
 
     classifier: Classifier
@@ -223,5 +224,11 @@ class Model:
 
     def table(self, images: Manifest, features: Features, logits: Tensor, units: Units | None = None) -> pd.DataFrame:
         """The rows of `predictions.csv`."""
-        prediction = self.output(features, logits, units)
-        return prediction_table(unscored(prediction, self.classifier.readout, self.labels, images, units))
+        return prediction_table(self.result(images, features, logits, units))
+
+    def result(self, images: Manifest, features: Features, logits: Tensor, units: Units | None = None) -> Predictions:
+        """The `output`, with no decision for a view that the model was not trained on."""
+        readout, other_view = self.classifier.readout, torch.tensor(self.has_other_view(images))
+        other_view = units.reduce(other_view, "amax") if units else other_view
+        prediction = self.output(features, logits, units).abstaining(other_view[:, None], OTHER_VIEW)
+        return unscored(prediction, readout, self.labels[: readout.labels], images, units)

@@ -13,8 +13,9 @@ from ..networks.precision import Precision, computing_in
 from ..networks.tracing import Traceable
 from .heads.registry import HEADS
 from .kinds import LabelKinds
+from .output import ClassifierOutput
 from .passes import SampledEncoder
-from .readout import ClassifierOutput, Ensemble, Features, Readout, chunks
+from .readout import Ensemble, Features, Readout, chunks
 
 
 class Classifier(Traceable):
@@ -61,7 +62,12 @@ class Classifier(Traceable):
         readout = self.readout
         keys = {"backbones": backbones, "outputs": readout.labels, "head": readout.head, "ensemble": readout.ensemble}
         kinds = {"kinds": readout.kinds.definition()} if any(readout.kinds.with_classes()) else {}
-        return keys | kinds | ({"units": list(readout.poolings)} if readout.poolings else {})
+        optional = {
+            "units": list(readout.poolings),
+            "bounded": readout.calibration.is_bounded,
+            "earlier_sites": len(readout.earlier_sites),
+        }
+        return keys | kinds | {key: value for key, value in optional.items() if value}
 
 
 class InOwnPrecision(nn.Module):
@@ -84,6 +90,8 @@ def build_classifier(
     ensemble: Ensemble = "probabilities",
     kinds: Sequence[Mapping[str, Any]] = (),
     units: Sequence[str] = (),
+    bounded: bool = False,
+    earlier_sites: int = 0,
 ) -> Classifier:
     """An unfitted classifier: a bundle's `network_def`. Without arguments, it is the default one for chests.
 
@@ -93,12 +101,17 @@ def build_classifier(
         outputs: the number of probabilities. Their names stay out of the config, where MONAI would run one with a $.
         kinds: how the outputs make up labels, if any has classes.
         units: those beside the image for which it is calibrated.
+        bounded: whether its calibration has bounds, and thresholds for other sensitivities.
+        earlier_sites: for how many sites it keeps novelty statistics, for labels that were not adapted since.
     """
     if head not in HEADS:
         raise InputError(f"There is no head '{head}'.{did_you_mean(head, HEADS)}")
     encoders = [_build_encoder(**backbone) for backbone in backbones]
     widths = [encoder.network.feature_width for encoder in encoders]
-    return Classifier(encoders, Readout(widths, LabelKinds.parse(kinds) if kinds else outputs, head, ensemble, units))
+    readout = Readout(widths, LabelKinds.parse(kinds) if kinds else outputs, head, ensemble, units, earlier_sites)
+    for calibration in readout.calibrations() if bounded else ():
+        calibration.keep_bounds()
+    return Classifier(encoders, readout)
 
 
 def _build_encoder(

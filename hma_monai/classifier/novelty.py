@@ -41,5 +41,20 @@ class Novelty(nn.Module):
         return _distance(self.spread, features) / self.limit
 
 
+class EarlierSite(nn.Module):
+    """The site from which a model was adapted, kept for the `outputs` that had no labels at the new one."""
+
+    outputs: Tensor
+
+    def __init__(self, novelty: Novelty, outputs: int) -> None:
+        super().__init__()
+        self.novelty = novelty
+        self.register_buffer("outputs", torch.zeros(outputs, dtype=torch.bool))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """(images, width) to (images, outputs): the novelty there, and 0 for the other outputs."""
+        return self.novelty(features)[:, None].where(self.outputs, 0)
+
+
 def _distance(spread: FeaturePCA, features: Tensor) -> Tensor:
     return (spread(features) / spread.variances).sum(1).sqrt()

@@ -1,7 +1,7 @@
 """Everything between a backbone's features and a prediction: heads, calibration, uncertainty and novelty."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple, cast
+from typing import Literal, cast
 
 import torch
 from pydantic import field_validator
@@ -11,7 +11,8 @@ from .calibration import Calibration, CalibrationSettings
 from .heads.base import Examples, Head, HeadSettings, cross_entropy
 from .heads.registry import HEADS
 from .kinds import LabelKinds
-from .novelty import Novelty
+from .novelty import EarlierSite, Novelty
+from .output import NOT_ADAPTED, ClassifierOutput
 from .uncertainty import logit_of_mean
 from .units import UnitPooling, Units
 
@@ -19,29 +20,6 @@ Ensemble = Literal["probabilities", "features"]
 Features = Sequence[Tensor]
 """For each backbone, (images, 1 + passes, width), as `SampledEncoder` gives them."""
 _IMAGES_AT_ONCE = 1024
-
-
-class ClassifierOutput(NamedTuple):
-    """Each is (cases, outputs), but for `conformal_sets` (cases, outputs, 2) and `novelty` (cases,)."""
-
-    logits: Tensor
-    """Calibrated."""
-    positive: Tensor
-    """Whether the operating threshold is reached; of a label's classes, which one is called."""
-    conformal_sets: Tensor
-    total_uncertainty: Tensor
-    data_uncertainty: Tensor
-    model_uncertainty: Tensor
-    novelty: Tensor
-
-    @property
-    def probabilities(self) -> Tensor:
-        return self.logits.sigmoid()
-
-    @property
-    def novel(self) -> Tensor:
-        """Whether the image is unlike the training images."""
-        return self.novelty > 1
 
 
 class ReadoutSettings(HeadSettings, CalibrationSettings):
@@ -61,7 +39,13 @@ class Readout(nn.Module):
     """(problems,): whether the training images had both classes. If not, the logit is a constant."""
 
     def __init__(
-        self, widths: Sequence[int], labels: int | LabelKinds, head: str, ensemble: Ensemble, units: Sequence[str] = ()
+        self,
+        widths: Sequence[int],
+        labels: int | LabelKinds,
+        head: str,
+        ensemble: Ensemble,
+        units: Sequence[str] = (),
+        earlier_sites: int = 0,
     ) -> None:
         """`units` are those beside the image for which it is calibrated."""
         super().__init__()
@@ -72,6 +56,9 @@ class Readout(nn.Module):
         self.calibration = Calibration(kinds)
         self.poolings = cast(dict[str, UnitPooling], nn.ModuleDict({unit: UnitPooling(kinds) for unit in units}))
         self.novelty = Novelty(sum(widths))
+        self.earlier_sites = nn.ModuleList(
+            EarlierSite(Novelty(sum(widths)), kinds.outputs) for _ in range(earlier_sites)
+        )
         self.register_buffer("learned", torch.zeros(kinds.problems, dtype=torch.bool))
 
     @property
@@ -81,6 +68,9 @@ class Readout(nn.Module):
 
     def calibration_for(self, unit: str) -> Calibration:
         return self.calibration if unit == "image" else self.poolings[unit].calibration
+
+    def calibrations(self) -> list[Calibration]:
+        return [self.calibration, *(pooling.calibration for pooling in self.poolings.values())]
 
     def fit_heads(self, features: Features, examples: Examples, settings: HeadSettings) -> list[Tensor]:
         """Fit each head on all examples, and return its out-of-fold logits."""
@@ -123,10 +113,7 @@ class Readout(nn.Module):
         Any `logits` of the images take the place of its own. A unit is as novel as its most novel image.
         """
         device = self.learned.device
-        parts = [
-            (self(chunk), self.novelty(side_by_side(chunk)), *self._distributions(chunk))
-            for chunk in chunks(features, device)
-        ]
+        parts = [(self(chunk), self._novelty(chunk), *self._distributions(chunk)) for chunk in chunks(features, device)]
         own, novelty, means, variances = map(torch.cat, zip(*parts, strict=True))
         logits, calibration = self.pool(own if logits is None else logits.to(device), units), self.calibration
         if units is not None:
@@ -136,13 +123,20 @@ class Readout(nn.Module):
         pieces = (tensor.split(_IMAGES_AT_ONCE) for tensor in (logits, means, variances))
         passes = [max(member.shape[1] - 1, 1) for member in features[: len(self.heads)]]
         uncertainty = torch.cat([self._uncertainty(passes, *piece) for piece in zip(*pieces, strict=True)], 1)
-        return ClassifierOutput(*(part.cpu() for part in (logits, *calibration.decide(logits), *uncertainty, novelty)))
+        output = ClassifierOutput.of(logits, calibration, uncertainty, novelty[:, 0])
+        return output.abstaining((novelty[:, 1:] > 1).cpu() & ~output.abstained, NOT_ADAPTED)
 
     @torch.no_grad()
     def loss(self, features: Features, targets: Tensor) -> float:
         """The mean cross-entropy over the known `targets` of the problems."""
         logits = torch.cat([self(chunk).cpu() for chunk in chunks(features, self.learned.device)])
         return float(cross_entropy(self.kinds.problem_logits(logits), targets.cpu()).sum() / targets.isfinite().sum())
+
+    def _novelty(self, features: Features) -> Tensor:
+        """(images, 1 + outputs): at its own site, then at the earlier one that an output still belongs to, or else 0."""
+        joined = side_by_side(features)
+        earlier = sum((site(joined) for site in self.earlier_sites), joined.new_zeros(len(joined), self.labels))
+        return torch.cat([self.novelty(joined)[:, None], earlier], 1)
 
     def _distributions(self, features: Features) -> tuple[Tensor, Tensor]:
         """Calibrated logits and their variances for every member and pass: two of (images, passes, problems)."""

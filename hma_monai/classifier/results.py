@@ -12,7 +12,8 @@ from ..data.class_labels import owner_of, split_name
 from ..data.manifest import Manifest
 from ..metrics.predictions import IMAGE_SEPARATOR, ClassLabel, Predictions
 from .kinds import Ordinal
-from .readout import ClassifierOutput, Readout
+from .output import ClassifierOutput
+from .readout import Readout
 from .units import Units
 
 
@@ -51,11 +52,8 @@ def scored(
 def held_out_result(held_out: Tensor, readout: Readout, training: Manifest, units: Units | None = None) -> Predictions:
     """From the calibrated out-of-fold logits of the `training` images, which have no uncertainty or novelty."""
     logits = readout.pool(held_out, units)
-    decisions = readout.calibration_for(units.unit if units else "image").decide(logits.to(readout.learned.device))
-    unknown = torch.full_like(logits, torch.nan)
-    prediction = ClassifierOutput(
-        logits, decisions[0].cpu(), decisions[1].cpu(), unknown, unknown, unknown, unknown[:, 0]
-    )
+    calibration = readout.calibration_for(units.unit if units else "image")
+    prediction = ClassifierOutput.of(logits.to(readout.learned.device), calibration)
     return scored(prediction, readout, training.labels, training, units)
 
 
@@ -142,6 +140,7 @@ def _outputs(
         "labels": tuple(wanted),
         "classes": classes,
         "thresholds": np.where(is_class, np.nan, expit(thresholds)),
+        "abstained": prediction.reasons[:, columns],
         "calls": prediction.positive[:, columns].numpy(),
         "conformal_sets": prediction.conformal_sets[:, columns].numpy(),
     }

@@ -1,5 +1,6 @@
 """One prediction for all the images of a study or of a patient."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -83,16 +84,27 @@ class UnitPooling(nn.Module):
         self.kinds, self.calibration = kinds, Calibration(kinds)
         self.register_buffer("max_share", torch.full((kinds.problems,), MAX_SHARES[0]))
 
-    def fit(self, held_out: Tensor, targets: Tensor, units: Units, settings: CalibrationSettings) -> None:
-        """From the images' held-out logits and targets for the problems. Each takes the share with the lowest NLL."""
+    def fit(
+        self,
+        held_out: Tensor,
+        targets: Tensor,
+        units: Units,
+        settings: CalibrationSettings,
+        inherited: Tensor | float = 0.0,
+    ) -> None:
+        """From the images' held-out logits and targets for the problems. Each takes the share with the lowest NLL.
+
+        As in `Calibration.fit`, a problem with no target stays as it is.
+        """
         targets = self.kinds.problem_targets(self.kinds.output_targets(units.targets(targets)))
-        losses = []
+        known, losses = targets.isfinite().any(0), []
         for share in MAX_SHARES:
-            self.max_share.fill_(share)
-            self.calibration.fit(self._pool(held_out, units), targets, settings)
-            losses.append(cross_entropy(self(held_out, units), targets).nansum(0))
-        self.max_share.copy_(held_out.new_tensor(MAX_SHARES)[torch.stack(losses).argmin(0)])
-        self.calibration.fit(self._pool(held_out, units), targets, settings)
+            trial = deepcopy(self)
+            trial.max_share[known] = share
+            trial.calibration.fit(trial._pool(held_out, units), targets, settings, inherited)
+            losses.append(cross_entropy(trial(held_out, units), targets).nansum(0))
+        self.max_share[known] = held_out.new_tensor(MAX_SHARES)[torch.stack(losses).argmin(0)][known]
+        self.calibration.fit(self._pool(held_out, units), targets, settings, inherited)
 
     def forward(self, logits: Tensor, units: Units) -> Tensor:
         """(images, …, problems) to (units, …, problems)."""

@@ -69,7 +69,7 @@ class _Update:
 
     def __init__(self, head: Head, features: Tensor, examples: Examples, calibration: Calibration) -> None:
         self.head, self.prior, logits = head, prior_of(head, features), head(features)[0]
-        calibrated, known = calibration(logits), examples.targets.isfinite()
+        calibrated, known = calibration.scaled(logits), examples.targets.isfinite()
         self.curvature = (calibrated.sigmoid() * (-calibrated).sigmoid() * known).sum(0)
         self.weights = torch.zeros(1 + len(WIDENINGS), logits.shape[1], self.prior.inputs.shape[1] + 1)
         self.held_out = logits.repeat(len(self.weights), 1, 1)

@@ -70,24 +70,30 @@ def harmonic_mean_of(first: Estimate, second: Estimate) -> Estimate:
 
 def bootstrap(result: Predictions, names: Sequence[str], settings: MetricSettings) -> dict[str, dict[str, Estimate]]:
     """Those of the named metrics that each label has, as `[metric][label]`."""
-    labels: dict[str, tuple[Any, dict[str, Metric]]] = {}
-    for label in result.label_columns:
-        kind = result.class_label(label)
-        metrics = {name: metric for name in names if (metric := METRICS[name].version_for(kind))}
-        labels[label] = result.class_cases(label) if kind else result.cases(label), metrics
-    parts: dict[str, list[np.ndarray]] = {label: [] for label in labels}  # a part is (metrics, 3, 1 + its resamples)
+    groups = list(_cases_and_metrics(result, names))
+    parts: list[list[np.ndarray]] = [[] for _ in groups]  # a part is (metrics, 3, 1 + its resamples)
     with np.errstate(invalid="ignore"):
         for counts in _patient_counts(result.patient_numbers, settings):
-            for label, (cases, metrics) in labels.items():
+            for (_, cases, metrics), found in zip(groups, parts, strict=True):
                 resampled = replace(cases, counts=counts)
-                parts[label].append(np.array([_scores(metric, resampled) for metric in metrics.values()]))
+                found.append(np.array([_scores(metric, resampled) for metric in metrics.values()]))
     estimates: dict[str, dict[str, Estimate]] = {name: {} for name in names}
-    for label, (cases, metrics) in labels.items():
+    for (label, cases, metrics), found in zip(groups, parts, strict=True):
         resting = _rest_on_one_patient(cases, list(metrics.values()))
         for row, name in enumerate(metrics):
-            draws = np.concatenate([part[row, 1:, 1:] for part in parts[label]], axis=1)
-            estimates[name][label] = Estimate(float(parts[label][0][row, 0, 0]), np.where(resting[row], np.nan, draws))
+            draws = np.concatenate([part[row, 1:, 1:] for part in found], axis=1)
+            estimates[name][label] = Estimate(float(found[0][row, 0, 0]), np.where(resting[row], np.nan, draws))
     return {name: by_label for name, by_label in estimates.items() if by_label}
+
+
+def _cases_and_metrics(result: Predictions, names: Sequence[str]) -> Iterator[tuple[str, Any, dict[str, Metric]]]:
+    """For each label, its metrics of all cases, and those of the cases that got a decision."""
+    for label in result.label_columns:
+        kind = result.class_label(label)
+        versions = {name: metric for name in names if (metric := METRICS[name].version_for(kind))}
+        for of_calls, scored in ((False, result), (True, result.decided)):
+            if metrics := {name: metric for name, metric in versions.items() if metric.of_calls == of_calls}:
+                yield label, scored.class_cases(label) if kind else scored.cases(label), metrics
 
 
 def _rest_on_one_patient(cases: Cases | ClassCases, metrics: Sequence[Metric]) -> np.ndarray:

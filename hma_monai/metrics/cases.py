@@ -31,6 +31,8 @@ class Cases:
     """bool (n,): the calls, where no one threshold gives them."""
     sets: np.ndarray | None = None
     """bool (n, 2): whether the conformal set holds "negative" and "positive"."""
+    abstains: np.ndarray | None = None
+    """bool (n,): whether the image got no decision."""
 
     @classmethod
     def of(
@@ -41,6 +43,7 @@ class Cases:
         threshold: float = 0.5,
         sets: np.ndarray | None = None,
         calls: np.ndarray | None = None,
+        abstains: np.ndarray | None = None,
     ) -> Self:
         """From one label's columns, where NaN in either marks an image that does not count."""
         rows = np.flatnonzero(~np.isnan(logits) & ~np.isnan(truth))
@@ -54,6 +57,7 @@ class Cases:
             threshold=threshold,
             calls=None if calls is None else calls[rows],
             sets=None if sets is None else sets[rows],
+            abstains=None if abstains is None else abstains[rows],
         )
 
     @cached_property

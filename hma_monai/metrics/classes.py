@@ -26,6 +26,8 @@ class ClassCases:
     """As in `Cases`."""
     sets: np.ndarray | None = None
     """bool (n, K): the classes in the prediction set."""
+    abstains: np.ndarray | None = None
+    """bool (n,): whether the case got no decision."""
 
     def mean(self, values: np.ndarray) -> np.ndarray:
         """(resamples,) from one value per case."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ class Scoring:
             summary.name: [label for label in result.label_columns if summary.labels is None or label in summary.labels]
             for summary in self.summaries
         }
-        counts = {name: _count(result, labels) for name, labels in covers.items() if labels}
+        count = cache(lambda name, of_calls: _count(result.decided if of_calls else result, covers[name]))
         rows = []
         for metric in dict.fromkeys(metric for repeat in repeats for metric in repeat):
             scored = [repeat[metric] for repeat in repeats if metric in repeat]
@@ -70,10 +71,10 @@ class Scoring:
                     "n_undefined": len(has[name]) - len(defined),
                     "n_repeats": sum(any(repeat[label].defined for label in defined) for repeat in scored),
                 }
+                versions = [METRICS[metric].version_for(result.class_label(label)) for label in has[name]]
+                counts = count(name, all(version and version.of_calls for version in versions))
                 named = result.key | columns | {"label": name, "metric": metric}
-                rows.append(
-                    named | interval_columns(estimate, metric) | counts[name] | support | {"estimate": estimate}
-                )
+                rows.append(named | interval_columns(estimate, metric) | counts | support | {"estimate": estimate})
         return rows
 
 

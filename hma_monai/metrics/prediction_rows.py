@@ -26,12 +26,14 @@ def prediction_table(result: Predictions) -> pd.DataFrame:
         columns |= {"threshold": thresholds, "positive": result.called}
     if result.conformal_sets is not None:
         columns["conformal_set"] = _SET_NAMES[result.conformal_sets @ np.array([1, 2])]
-    for name in ("total_uncertainty", "data_uncertainty", "model_uncertainty", "novelty", "novel"):
+    for name in ("total_uncertainty", "data_uncertainty", "model_uncertainty", "novelty", "novel", "abstained"):
         if (values := getattr(result, name)) is not None:
             columns[name] = values if values.ndim == 2 else values[:, None]
     columns |= {name: texts.astype(object)[:, None] for name, texts in result.ids.items()}
     table = pd.DataFrame({name: np.broadcast_to(values, shape).flatten() for name, values in columns.items()})
     table = table.astype({name: "Int8" for name in ("positive", "novel") if name in table})
+    if "positive" in table:
+        table["positive"] = table["positive"].mask(result.abstains.ravel())
     calls = table.columns.intersection(["positive", "conformal_set"])
     return table.assign(**{name: table[name].where(table["logit"].notna()) for name in calls})
 

@@ -17,7 +17,7 @@ Unit = Literal["image", "study", "patient"]
 IMAGE_SEPARATOR = " | "
 _PER_IMAGE = ("images", "patients", "folds", "novelty", "novel")
 _TEXTS = ("ids", "groups")
-_PER_LABEL = ("logits", "truth", "calls", "total_uncertainty", "data_uncertainty", "model_uncertainty")
+_PER_LABEL = ("logits", "truth", "calls", "abstained", "total_uncertainty", "data_uncertainty", "model_uncertainty")
 
 
 class ClassLabel(NamedTuple):
@@ -82,6 +82,8 @@ class Predictions:
     """(N,): higher for images less like the training data."""
     novel: np.ndarray | None = None
     """bool (N,): whether the image is flagged as unlike the training data."""
+    abstained: np.ndarray | None = None
+    """(N, L): why a case gets no decision, or "" if it gets one. Its `calls` then mean nothing."""
 
     def __post_init__(self) -> None:
         images, labels = len(self.images), len(self.labels)
@@ -104,6 +106,18 @@ class Predictions:
         if self.calls is not None:
             return self.calls
         return self.probabilities >= (0.5 if self.thresholds is None else self.thresholds)
+
+    @property
+    def abstains(self) -> np.ndarray:
+        """bool (N, L)."""
+        return np.zeros(self.logits.shape, bool) if self.abstained is None else self.abstained != ""
+
+    @cached_property
+    def decided(self) -> Self:
+        """For scoring the calls: without the truth of the cases that got none."""
+        if self.truth is None or not self.abstains.any():
+            return self
+        return replace(self, truth=np.where(self.abstains, np.nan, self.truth))
 
     @property
     def label_columns(self) -> dict[str, list[int]]:
@@ -146,6 +160,7 @@ class Predictions:
             0.5 if self.thresholds is None else float(self.thresholds[index]),
             None if self.conformal_sets is None else self.conformal_sets[:, index],
             self.called[:, index],
+            self.abstains[:, index],
         )
 
     def class_cases(self, label: str) -> ClassCases:
@@ -161,6 +176,7 @@ class Predictions:
             patients=self.patient_numbers[rows],
             counts=np.ones((self.patient_numbers.max(initial=0) + 1, 1)),
             sets=None if self.conformal_sets is None else self.conformal_sets[..., 1][cells],
+            abstains=self.abstains[rows, columns[0]],
         )
 
     def select(self, rows: np.ndarray) -> Self:

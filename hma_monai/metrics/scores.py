@@ -20,7 +20,7 @@ from scipy.sparse import csr_array
 
 from . import classes
 from .cases import Cases
-from .classes import ClassFormula, macro
+from .classes import ClassCases, ClassFormula, macro
 from .predictions import ClassLabel
 
 CALIBRATION_BINS = 15
@@ -42,6 +42,8 @@ class Metric:
     for_classes: "Metric | None" = None
     """The same for `ClassCases`."""
     needs_grades: bool = False
+    of_calls: bool = False
+    """It is given only the cases that got a decision."""
 
     def version_for(self, label: ClassLabel | None) -> "Metric | None":
         """The one for a label with classes, or for a binary one; None if it has no such metric."""
@@ -69,12 +71,12 @@ METRICS: dict[str, Metric] = {}
 
 
 def metric(
-    title: str, better: Better, *, needs_sets: bool = False, limits: Formula | None = None
+    title: str, better: Better, *, needs_sets: bool = False, of_calls: bool = False, limits: Formula | None = None
 ) -> Callable[[Formula], Metric]:
     """Enter a formula in `METRICS`, under its own name."""
 
     def register(formula: Formula) -> Metric:
-        METRICS[formula.__name__] = Metric(formula, title, better, needs_sets, limits)
+        METRICS[formula.__name__] = Metric(formula, title, better, needs_sets, limits, of_calls=of_calls)
         return METRICS[formula.__name__]
 
     return register
@@ -120,15 +122,15 @@ def _cleared(cases: Cases) -> tuple[np.ndarray, np.ndarray]:
     return cases.sum(~cases.truth & ~cases.called), cases.size - cases.positives
 
 
-@metric("Sensitivity", "higher", limits=lambda cases: _share_limits(*_found(cases), cases))
+@metric("Sensitivity", "higher", of_calls=True, limits=lambda cases: _share_limits(*_found(cases), cases))
 def sensitivity(cases: Cases) -> np.ndarray:
-    """The share of positive images whose probability reaches the operating threshold (0.5 if there is none)."""
+    """Of the positive images that got a decision, the share that reach the operating threshold (by default 0.5)."""
     return np.divide(*_found(cases))
 
 
-@metric("Specificity", "higher", limits=lambda cases: _share_limits(*_cleared(cases), cases))
+@metric("Specificity", "higher", of_calls=True, limits=lambda cases: _share_limits(*_cleared(cases), cases))
 def specificity(cases: Cases) -> np.ndarray:
-    """The share of negative images whose probability stays below the operating threshold (0.5 if there is none)."""
+    """Of the negative images that got a decision, the share below the operating threshold (by default 0.5)."""
     return np.divide(*_cleared(cases))
 
 
@@ -138,16 +140,23 @@ def _calls(cases: Cases, positive: bool) -> tuple[np.ndarray, np.ndarray]:
     return cases.sum(called & (cases.truth == positive)), cases.sum(called)
 
 
-@metric("PPV", "higher", limits=lambda cases: _share_limits(*_calls(cases, True), cases))
+@metric("PPV", "higher", of_calls=True, limits=lambda cases: _share_limits(*_calls(cases, True), cases))
 def ppv(cases: Cases) -> np.ndarray:
     """Positive predictive value: the share of positive calls that are right. It falls where a finding is rarer."""
     return np.divide(*_calls(cases, True))
 
 
-@metric("NPV", "higher", limits=lambda cases: _share_limits(*_calls(cases, False), cases))
+@metric("NPV", "higher", of_calls=True, limits=lambda cases: _share_limits(*_calls(cases, False), cases))
 def npv(cases: Cases) -> np.ndarray:
     """Negative predictive value: the share of negative calls that are right. It falls where a finding is commoner."""
     return np.divide(*_calls(cases, False))
+
+
+@metric("Abstained", "lower")
+def abstained(cases: Cases | ClassCases) -> np.ndarray:
+    """The share of images that got no decision, being unlike the training images. They count in every score of the
+    probabilities, and in none of the calls."""
+    return cases.mean(np.zeros(len(cases.truth)) if cases.abstains is None else cases.abstains)
 
 
 def calibration_bins(probabilities: np.ndarray) -> np.ndarray:
@@ -248,16 +257,18 @@ def set_size(cases: Cases) -> np.ndarray:
     return cases.mean(cases.sets.sum(1))
 
 
-def _for_classes(name: str, formula: ClassFormula, limits: ClassFormula | None = None) -> None:
-    METRICS[name] = replace(METRICS[name], for_classes=replace(METRICS[name], formula=formula, limits=limits))
+def _for_classes(name: str, formula: ClassFormula, limits: ClassFormula | None = None, of_calls: bool = False) -> None:
+    version = replace(METRICS[name], formula=formula, limits=limits, of_calls=of_calls)
+    METRICS[name] = replace(METRICS[name], for_classes=version)
 
 
 _for_classes("auroc", macro(auroc.formula))
 _for_classes("auprc", macro(auprc.formula))
-_for_classes("accuracy", classes.accuracy)
+_for_classes("accuracy", classes.accuracy, of_calls=True)
+_for_classes("abstained", abstained.formula)
 _for_classes("ece", macro(ece.formula), macro(_ece_limits))
 _for_classes("nll", classes.nll)
 _for_classes("brier", classes.brier)
 _for_classes("coverage", classes.coverage)
 _for_classes("set_size", classes.set_size)
-METRICS["qwk"] = Metric(classes.kappa, "Kappa", "higher", needs_grades=True)
+METRICS["qwk"] = Metric(classes.kappa, "Kappa", "higher", needs_grades=True, of_calls=True)

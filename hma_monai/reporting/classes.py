@@ -77,7 +77,7 @@ def confusion_table(results: Sequence[Predictions]) -> pd.DataFrame:
         result.key | {"label": label.name, "truth": _names(label)[truth], "called": _names(label)[called], "n": int(n)}
         for result in results
         for label in result.classes
-        for (truth, called), n in np.ndenumerate(result.class_cases(label.name).confusion[..., 0])
+        for (truth, called), n in np.ndenumerate(result.decided.class_cases(label.name).confusion[..., 0])
     )
 
 
@@ -96,7 +96,7 @@ def class_section(results: Sequence[Predictions], classes: pd.DataFrame) -> Sect
 
 def _confusion_matrix(result: Predictions, label: ClassLabel, caption: str) -> Table:
     names, rows = _names(label), []
-    for truth, counts in enumerate(result.class_cases(label.name).confusion[..., 0].astype(int)):
+    for truth, counts in enumerate(result.decided.class_cases(label.name).confusion[..., 0].astype(int)):
         cells = [
             Cell(f"{n:,}", percent(n / counts.sum()) if n else "", strong=called == truth, faint=not n)
             for called, n in enumerate(counts)
@@ -106,7 +106,7 @@ def _confusion_matrix(result: Predictions, label: ClassLabel, caption: str) -> T
         caption=caption,
         header=[Cell("Truth"), *(Cell(f"Called {name}") for name in names), Cell("All")],
         rows=rows,
-        note=f"Numbers of {plural(result.unit)}, above their share of the row.",
+        note=f"Numbers of {plural(result.unit)} that got a decision, above their share of the row.",
     )
 
 

@@ -4,7 +4,7 @@ import pandas as pd
 
 from ..metrics.estimates import MEAN, by_test_set, rows_of
 from ..metrics.scores import METRICS
-from .wording import MAIN_METRICS, interval, labels_covered, number, result_name
+from .wording import MAIN_METRICS, interval, labels_covered, number, percent, result_name
 
 
 def headline(metrics: pd.DataFrame) -> str:
@@ -15,4 +15,6 @@ def headline(metrics: pd.DataFrame) -> str:
         for row in rows[rows["metric"].isin([*MAIN_METRICS, "qwk"])].to_dict("records"):
             details = ", ".join(filter(None, [interval(row), labels_covered(row)]))
             line[METRICS[row["metric"]].title] = number(row["value"]) + (details and f" ({details})")
+        for share in rows_of(rows, metric="abstained")["value"]:
+            line[METRICS["abstained"].title] = percent(share)
     return pd.DataFrame.from_dict(lines, orient="index").to_string(na_rep="")

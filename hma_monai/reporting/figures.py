@@ -34,13 +34,17 @@ def roc_charts(
         for result, cases, colour in curves:
             axes.plot(*roc_curve(cases), color=colour)
             if result.thresholds is not None:
-                point = 1 - specificity.formula(cases), sensitivity.formula(cases)
+                decided = result.decided.cases(label)
+                with np.errstate(invalid="ignore"):
+                    point = 1 - specificity.formula(decided), sensitivity.formula(decided)
                 axes.plot(*point, "o", color=colour, markeredgecolor="white", markersize=7, clip_on=False)
         axes.set(xlim=(-0.01, 1.01), ylim=(-0.01, 1.01), xlabel="1 − specificity", ylabel="Sensitivity")
         charts.append(Chart(name=f"roc {label}", svg=as_svg(figure), caption=f"ROC curve of {label}"))
     caption = "ROC curves, with AUROC and its 95% interval. The diagonal is guessing."
     if any(result.thresholds is not None for result in results):
-        caption += " A dot marks the operating threshold, which was chosen on training patients."
+        caption += (
+            " A dot marks the operating threshold, chosen on training patients, among the cases that got a decision."
+        )
     if any(result.classes for result in results):
         caption += " A class has no threshold: its dot marks how it is called."
     return Charts(charts, caption)

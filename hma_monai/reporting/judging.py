@@ -17,6 +17,7 @@ _RATIO_LIMIT, _RATIO_DOUBT = 1.5, 1.25
 _NEAR_TARGET, _SMALLEST_DROP = 0.05, 0.02
 _NEARLY_NONE, _SPECIFICITY_DROP = 0.1, 0.1
 _USEFUL_KAPPA, _CLEAR_GAIN = 0.6, 0.2
+_SOME_ABSTAIN, _MANY_ABSTAIN = 0.05, 0.25
 Row = Mapping[str, Any]
 
 
@@ -50,18 +51,21 @@ class Scores:
     def is_binary(self) -> bool:
         return "sensitivity" in self.rows
 
-    def too_few(self, column: str) -> Judgement | None:
-        """The answer if nothing was learned, or if this count is too low to go by.
+    def too_few(self, column: str, metric: str = "nll") -> Judgement | None:
+        """The answer if nothing was learned, or if this count of a metric's cases is too low to go by.
 
         A label with classes is judged as a whole, so one rare class does not silence it.
         """
-        row = self.rows["nll"]
-        if np.isnan(row["value"]) and row["n_images"]:
+        row, every = self.rows[metric], self.rows["nll"]
+        if np.isnan(every["value"]) and every["n_images"]:
             return Judgement(Status.UNCLEAR, "nothing could be learned from the training labels")
         if row[column if self.is_binary else "n_images"] < FEW_CASES:
             size = counted(row["n_images"], self.unit)
             evidence = f"{row['n_positive']:,} positive among {size}" if self.is_binary else size
-            return Judgement(Status.UNCLEAR, f"it takes {FEW_CASES} test {plural(self.unit)} of each class", evidence)
+            reason = f"it takes {FEW_CASES} test {plural(self.unit)} of each class"
+            return Judgement(
+                Status.UNCLEAR, reason + " that get a decision" * (row["n_images"] < every["n_images"]), evidence
+            )
         return None
 
     def drop(self, name: str) -> float:
@@ -115,6 +119,19 @@ def probabilities(scores: Scores) -> Judgement:
     return Judgement(Status.HOLDS, "the probabilities show no clear error", evidence)
 
 
+def decisions(scores: Scores) -> Judgement | None:
+    """None unless the model abstains clearly more often than it should at home."""
+    share = scores.rows.get("abstained")
+    if not share or not share["ci_low"] > _SOME_ABSTAIN:
+        return None
+    reason = (
+        f"it abstains on {share['value']:.0%} of the {plural(scores.unit)}, which are unlike its training images "
+        "(adapt.json fits it to a new site)"
+    )
+    status = Status.FAILS if share["value"] > _MANY_ABSTAIN else Status.WEAK
+    return Judgement(status, reason, scores.shown("abstained"), ("abstained",))
+
+
 def threshold(scores: Scores) -> Judgement | None:
     """None for a label with classes, which has no threshold."""
     if not scores.is_binary:
@@ -127,7 +144,7 @@ def threshold(scores: Scores) -> Judgement | None:
     if found["n_positive"] >= FEW_CASES and np.isnan(scores.rows["ppv"]["value"]) and found["value"] == 0:
         reason = f"all {counted(cases, scores.unit)} are called negative"
         return Judgement(Status.FAILS, reason, scores.shown("sensitivity"), ("sensitivity", "npv"))
-    if unclear := scores.too_few("n_positive"):
+    if unclear := scores.too_few("n_positive", "sensitivity"):
         return unclear
     others = (name for name in ("specificity", "ppv", "npv") if not np.isnan(scores.rows[name]["value"]))
     evidence = ", ".join(
@@ -151,7 +168,7 @@ def called_classes(scores: Scores) -> Judgement | None:
     """What stands in for the threshold in a label with classes. A grade is judged by kappa."""
     if scores.is_binary:
         return None
-    if unclear := scores.too_few("n_images"):
+    if unclear := scores.too_few("n_images", "accuracy"):
         return unclear
     metric = "qwk" if "qwk" in scores.rows else "accuracy"
     row, evidence = scores.rows[metric], scores.shown(metric)

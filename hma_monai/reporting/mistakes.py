@@ -60,7 +60,7 @@ def worst_rows(result: Predictions, label: str) -> dict[str, np.ndarray]:
     assert result.truth is not None
     columns = result.label_columns[label]
     logits, truth, called = (values[:, columns] for values in (result.logits, result.truth, result.called))
-    if not (known := ~np.isnan(logits + truth).any(1)).any():
+    if not (known := ~np.isnan(logits + truth).any(1) & ~result.abstains[:, columns[0]]).any():
         return {}
     if classes := result.class_label(label):
         steps = called.argmax(1) - truth.argmax(1)
@@ -95,7 +95,7 @@ def _text(result: Predictions, label: str, row: int) -> str:
     if result.patients is not None and result.knows_patients:
         parts.append(f"patient {result.patients[row]}")
     parts += [f"{group} {values[row]}" for group, values in result.groups.items()]
-    return ", ".join([*parts, "flagged as unfamiliar"] if result.novel is not None and result.novel[row] else parts)
+    return ", ".join(parts)
 
 
 def _pictures(path: Path) -> list[str]:

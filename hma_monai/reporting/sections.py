@@ -123,7 +123,7 @@ def _summary(findings: Findings) -> Section:
     )
     text = f"{scope} Under each value is its 95% interval. Arrows point to the better side, and red marks a failure."
     if (metrics["metric"] == "sensitivity").any():
-        text += " Sensitivity and specificity are at the operating threshold."
+        text += " Sensitivity and specificity are at the operating threshold, among the cases that got a decision."
     return Section("Summary", [text, _means_table(metrics, findings.unit), _accuracy_of_guessing(findings.results)])
 
 
@@ -156,14 +156,14 @@ def _thresholds(findings: Findings) -> Section:
     results = {result_name(result.key): result for result in findings.results}
     rows = [[*row[:2], *_threshold_cells(results[row[0].detail], row[0].text), *row[2:]] for row in table.rows]
     header = [*table.header[:2], Cell("Threshold", "probability"), Cell("Called positive"), *table.header[2:]]
-    text = "PPV and NPV hold only where a finding is as common as it is in that test set."
+    text = "Only cases that got a decision count here. PPV and NPV hold only where a finding is as common as it is in that test set."
     if target := findings.targets.get("sensitivity"):
         text = f"Each threshold was chosen on training patients, for a target sensitivity of {target:g}. {text}"
     return Section("Operating thresholds", [text, replace(table, header=header, rows=rows)])
 
 
 def _threshold_cells(result: Predictions, label: str) -> list[Cell]:
-    if not len((cases := result.cases(label)).truth):
+    if not len((cases := result.decided.cases(label)).truth):
         return [Cell(""), Cell("")]
     threshold = 0.5 if result.thresholds is None else result.thresholds[result.labels.index(label)]
     called = cases.called
@@ -214,7 +214,7 @@ def _unfamiliar_images(findings: Findings) -> Section:
         rows.append([Cell(result_name(key)), *(cells.get(column, Cell("")) for column in columns)])
     text = (
         "Does the model notice that images are unlike its training images? These scores do not say how well it "
-        "classifies them. Novelty measures that unlikeness, and the flag is raised when it is high."
+        "classifies them. Novelty measures that unlikeness, and the model abstains where it is high."
     )
     if (detection["metric"] == "auroc").any():
         text += (

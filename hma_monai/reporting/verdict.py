@@ -1,5 +1,6 @@
 """What a report says first: for each test set, whether the ranking, the probabilities and the threshold hold."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from .wording import joined, result_name, signed, signed_interval, size_of_rows
 _QUESTIONS: dict[str, Callable[[Scores], Judgement | None]] = {
     "ranking": judging.ranking,
     "probabilities": judging.probabilities,
+    "decisions": judging.decisions,
     "threshold": judging.threshold,
     "calls": judging.called_classes,
     "prediction sets": judging.prediction_sets,
@@ -39,8 +41,8 @@ class Assessment:
         name, labels = result_name(self.key), len(self.judgements["ranking"])
         found = [item for answers in self.judgements.values() for item in _grouped(answers).items()]
         failures: dict[str, list[str]] = {}
-        # That everyone gets one answer is the plainest failure.
-        for (status, reason), named in sorted(found, key=lambda item: "are called" not in item[0][1]):
+        # That everyone gets one answer, or none, is the plainest failure.
+        for (status, reason), named in sorted(found, key=lambda item: not re.search("are called|abstains", item[0][1])):
             if status == Status.FAILS:
                 failures.setdefault(_scope(named, labels), []).append(reason)
         failed = ". It fails ".join(f"for {scope}: {'; '.join(reasons)}" for scope, reasons in failures.items())
@@ -113,6 +115,7 @@ def verdict_section(
     headings = {
         "ranking": "Does the ranking hold?",
         "probabilities": "Do the probabilities hold?",
+        "decisions": "Do the cases get a decision?",
         "threshold": f"Does the threshold hold?{aim}",
         "calls": "Do the called classes hold?",
         "prediction sets": "Do the prediction sets hold?",

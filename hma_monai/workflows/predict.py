@@ -82,8 +82,8 @@ class Predictor:
             notes = [*dataset.notes, *model.notes, *write_skipped(folder, [images])]
             on_main_rank(lambda: unfinished.publish([PREDICTIONS], {}))
         size = counted(counts["cases"], plan.unit)
-        if unusual := counts["novel"]:
-            notes.append(f"Unlike the training images, so not to be trusted: {unusual:,} of {size} (column 'novel').")
+        if undecided := counts["abstained"]:
+            notes.append(f"The model abstains on {undecided:,} of {size}. The column 'abstained' says why.")
         say("\n".join([*notes, f"Predictions for {size}: {folder / PREDICTIONS}"]))
         return OnDisk(partial(read_csv, folder / PREDICTIONS, COLUMN_TYPES))
 
@@ -101,8 +101,8 @@ def _predict_the_rest(model: Model, plan: Plan, unfinished: Unfinished, settings
         folder, counts = unfinished.begin(chunk := next(numbers)), {}
         if predicted.table is not None:
             write_csv(folder / PREDICTIONS, predicted.table)
-            cases = predicted.table.iloc[:: len(model.labels)]
-            counts = {"cases": len(cases), "novel": int(cases["novel"].sum()) if "novel" in cases else 0}
+            abstains = (predicted.table["abstained"] != "").to_numpy().reshape(-1, len(model.labels))
+            counts = {"cases": len(abstains), "abstained": int(abstains.any(1).sum())}
         unfinished.finish(chunk, counts, predicted.left_out)
 
     remaining = plan._replace(chunks=[plan.chunks[chunk] for chunk in rest])

@@ -14,7 +14,6 @@ from ..classifier.model import Model
 from ..classifier.network import Classifier, build_classifier
 from ..classifier.passes import SampledEncoder
 from ..classifier.readout import Features, Readout, side_by_side
-from ..classifier.results import unscored
 from ..classifier.storage import read_model
 from ..classifier.units import Units
 from ..data.manifest import Manifest
@@ -66,7 +65,7 @@ class ZeroShotModel(Model):
         """The classifier's rows for the seen labels. An unseen label's has a `score`, and no probability."""
         readout = self.classifier.readout
         count, names = readout.labels, images.images
-        seen = unscored(self.output(features, logits), readout, self.labels[:count], images)
+        seen = self.result(images, features, logits)
         unseen = Predictions(
             labels=self.labels[count:],
             images=names,
@@ -76,6 +75,7 @@ class ZeroShotModel(Model):
             logits=logits[:, count:].numpy(),
             novelty=seen.novelty,
             novel=seen.novel,
+            abstained=None if seen.abstained is None else seen.abstained[:, :1].repeat(len(self.labels) - count, 1),
         )
         scored = prediction_table(unseen).rename(columns={"probability": "score"}).drop(columns="logit")
         known = prediction_table(seen)

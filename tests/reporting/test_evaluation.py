@@ -161,7 +161,7 @@ def test_the_report_can_be_turned_off(tmp_path):
 def test_the_headline(evaluation):
     _, metrics = evaluation
     titles, first, *others = headline(metrics).splitlines()
-    assert titles.split() == ["AUROC", "ECE", "NLL"]
+    assert titles.split() == ["AUROC", "ECE", "NLL", "Abstained"]
     assert re.match(r"home +0\.\d{3} \(0\.\d{3}–0\.\d{3}, 3 of 4 labels\) ", first)
     assert len(others) == 3
 
