@@ -133,7 +133,7 @@ class Readout(nn.Module):
         return float(cross_entropy(self.kinds.problem_logits(logits), targets.cpu()).sum() / targets.isfinite().sum())
 
     def _novelty(self, features: Features) -> Tensor:
-        """(images, 1 + outputs): at its own site, then at the earlier one that an output still belongs to, or else 0."""
+        """(images, 1 + outputs): at its own site, then at any earlier one that an output still belongs to."""
         joined = side_by_side(features)
         earlier = sum((site(joined) for site in self.earlier_sites), joined.new_zeros(len(joined), self.labels))
         return torch.cat([self.novelty(joined)[:, None], earlier], 1)

@@ -156,7 +156,7 @@ def _thresholds(findings: Findings) -> Section:
     results = {result_name(result.key): result for result in findings.results}
     rows = [[*row[:2], *_threshold_cells(results[row[0].detail], row[0].text), *row[2:]] for row in table.rows]
     header = [*table.header[:2], Cell("Threshold", "probability"), Cell("Called positive"), *table.header[2:]]
-    text = "Only cases that got a decision count here. PPV and NPV hold only where a finding is as common as it is in that test set."
+    text = "Only cases with a decision count. PPV and NPV hold only where a finding is as common as in that test set."
     if target := findings.targets.get("sensitivity"):
         text = f"Each threshold was chosen on training patients, for a target sensitivity of {target:g}. {text}"
     return Section("Operating thresholds", [text, replace(table, header=header, rows=rows)])

@@ -67,5 +67,30 @@ def test_a_label_without_held_out_logits_is_left_alone_and_rules_nothing_out():
     logits, truth = draw(np.random.default_rng(0), 200)
     calibration = fitted(torch.cat([3 * logits, logits * torch.nan], 1), truth.repeat(1, 2))
     assert calibration.fitted.tolist() == [True, False]
-    assert torch.equal(calibration(logits.repeat(1, 2))[:, 1:], logits)
+    assert torch.equal(calibration.scaled(logits.repeat(1, 2))[:, 1:], logits)
     assert calibration.prediction_sets(logits.repeat(1, 2))[:, 1].all()
+
+
+def test_the_bounds_are_those_of_the_rule_of_succession():
+    truth = torch.tensor([0.0] * 48 + [1.0] * 18)[:, None]
+    calibration = fitted(40 * truth - 20, truth)
+    lowest, highest = calibration(torch.tensor([[-1e6], [1e6]])).sigmoid().flatten().tolist()
+    assert (lowest, highest) == pytest.approx((1 / 50, 19 / 20), abs=1e-5)
+    modest = torch.linspace(-1, 1, 9)[:, None]
+    assert torch.equal(calibration(modest), calibration.scaled(modest))
+    assert torch.equal(fitted(40 * truth - 20, truth, calibrate=False)(modest * 50), modest * 50)
+
+
+@given(st.integers(0, 2**16), st.integers(4, 3000))
+def test_the_bounds_keep_the_order_of_extreme_logits(seed, cases):
+    logits, truth = draw(np.random.default_rng(seed), cases)
+    calibration = fitted(logits * torch.nan, truth)
+    assert (calibration(torch.linspace(-80, 80, 641)[:, None]).diff(dim=0) > 0).all()
+
+
+@pytest.mark.parametrize("sensitivity", [0.001, 0.5, 0.8, 0.95, 0.975, 0.999])
+def test_another_sensitivity_is_what_a_new_fit_gives(sensitivity):
+    held_out = draw(np.random.default_rng(0), 500)
+    calibration = fitted(*held_out)
+    calibration.set_sensitivity(sensitivity)
+    assert calibration.threshold == fitted(*held_out, sensitivity=sensitivity).threshold

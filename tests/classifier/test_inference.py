@@ -40,7 +40,7 @@ def test_one_file(trained, run_chest, chest_phantoms):
 
 def test_fundus_phantoms_are_flagged_by_the_chest_model(trained, run_chest, fundus_phantoms, capsys):
     assert by_image(run_chest("inference", model=trained, dataset_dir=fundus_phantoms))["novel"].mean() > 0.95
-    assert "Unlike the training images" in capsys.readouterr().out
+    assert "abstains on 160 of 160 images" in capsys.readouterr().out
     assert by_image(trained)["novel"].mean() < 0.1
 
 

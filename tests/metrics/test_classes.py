@@ -64,7 +64,7 @@ def test_a_missing_grade_leaves_the_macro_mean_and_keeps_the_distances():
 def test_only_a_grade_has_kappa_and_its_interval_can_be_negative():
     rows = {row["metric"]: row for row in Scoring(SETTINGS).rows(graded(strength=-2)) if row["label"] == "grade"}
     assert rows.keys() == {*ORACLES, "abstained"} and rows["qwk"]["ci_low"] < rows["qwk"]["value"] < 0
-    assert {row["metric"] for row in Scoring(SETTINGS).rows(graded(ordinal=False))} == ORACLES.keys() - {"qwk"}
+    assert {row["metric"] for row in Scoring(SETTINGS).rows(graded(ordinal=False))} == {*ORACLES, "abstained"} - {"qwk"}
 
 
 def test_differences_are_paired_over_the_cases_that_all_backbones_scored():

@@ -43,7 +43,10 @@ def test_the_newest_format_has_samples():
 def test_a_stored_bundle_gives_what_it_gave(version, kind, tmp_path):
     found = outputs(version / kind, pictures(tmp_path / "images"), tmp_path / "results")
     assert read_description(version / kind)["format_version"] == int(version.name[1:])
-    for column, expected in json.loads((version / "expected.json").read_text())[kind].items():
+    then = json.loads((version / "expected.json").read_text())[kind]
+    if "positive" in then:  # they abstain too
+        then["positive"] = np.where(then["novel"], np.nan, then["positive"])
+    for column, expected in then.items():
         np.testing.assert_allclose(found[column], expected, atol=1e-3, rtol=1e-3, err_msg=column)
 
 
