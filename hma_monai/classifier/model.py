@@ -49,6 +49,7 @@ class Predicted(NamedTuple):
     """The result of one chunk."""
 
     images: Manifest
+    pixels: Tensor
     left_out: LeftOutFiles
     units: Units | None
     table: pd.DataFrame | None
@@ -153,12 +154,12 @@ class Model:
 
         def finish(chunk: Chunk, features: Features, logits: Tensor) -> None:
             units = Units.of(chunk.images, plan.unit)
-            deliver(Predicted(chunk.images, chunk.left_out, units, self.table(chunk.images, features, logits, units)))
+            deliver(Predicted(*chunk, units, self.table(chunk.images, features, logits, units)))
 
         def encoded(chunks: Iterable[Chunk]) -> Iterator[_Encoded]:
             for chunk in chunks:
                 if not len(chunk.images):
-                    deliver(Predicted(chunk.images, chunk.left_out, None, None))
+                    deliver(Predicted(*chunk, None, None))
                     continue
                 features = uncached_features(classifier.encoders, chunk.pixels, classifier.device, progress=None)
                 yield _Encoded(features, chunk.pixels, chunk.images.paths(), partial(finish, chunk, features))

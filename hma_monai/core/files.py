@@ -94,6 +94,11 @@ def save_tensors(path: Path, content: Any) -> None:
             raise error.__context__ or error from None
 
 
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def fingerprint(*parts: Any) -> str:
     """A short hash of JSON-like values, for cache keys and run records."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]

@@ -1,1 +1,1 @@
-"""Packing a bundle for the model zoo."""
+"""What leaves us: a packed bundle, and results for a PACS."""

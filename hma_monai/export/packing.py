@@ -1,6 +1,5 @@
 """`hma-monai pack`: a copy of a trained model that stands alone, and holds nothing private."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -15,7 +14,7 @@ from pydantic import Field
 from ..core import stored
 from ..core.definitions import TARGET, public_name, targets, walk
 from ..core.errors import InputError
-from ..core.files import explaining_write_errors, read_json, write_json, write_text
+from ..core.files import explaining_write_errors, file_sha256, read_json, write_json, write_text
 from ..core.settings import Settings, UserPath
 from .sources import PACKAGE, needed_files, needed_packages
 
@@ -26,6 +25,9 @@ The code is in `scripts/`, so hma-monai need not be installed. Run MONAI's comma
 on `PYTHONPATH`. It was packed with these versions:
 
     pip install {packages}
+"""
+_CARD_DICOM = """
+`--dicom_results true` also needs `pip install highdicom matplotlib`.
 """
 
 
@@ -69,9 +71,10 @@ def _assemble(source: Path, bundle: Path, url: str) -> None:
     files = needed_files(name.removeprefix("scripts.") for name in targets(config) if name.startswith("scripts."))
     for file in files:
         _copy(file, bundle / "scripts" / file.relative_to(PACKAGE))
-    _state_requirements(bundle, needed_packages(files, config))
-    with (bundle / stored.WEIGHTS).open("rb") as weights:
-        digest = hashlib.file_digest(weights, "sha256").hexdigest()
+    optional = [file for file in files if file.is_relative_to(PACKAGE / "export" / "dicom")]
+    packages = needed_packages(set(files) - set(optional), config)
+    _state_requirements(bundle, packages, _CARD_DICOM if optional else "")
+    digest = file_sha256(bundle / stored.WEIGHTS)
     entry = {"path": stored.WEIGHTS, "url": url, "hash_val": digest, "hash_type": "sha256"}
     lines = (f"{key}: {json.dumps(value)}" for key, value in entry.items())
     write_text(bundle / "large_files.yml", "large_files:\n  - " + "\n    ".join(lines) + "\n")
@@ -91,7 +94,7 @@ def _rewrite_config(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _state_requirements(bundle: Path, packages: dict[str, str]) -> None:
+def _state_requirements(bundle: Path, packages: dict[str, str], addendum: str) -> None:
     own_keys = {"monai": "monai_version", "torch": "pytorch_version", "numpy": "numpy_version"}
     versions = {key: packages[package] for package, key in own_keys.items()}
     others = {package: version for package, version in packages.items() if package not in own_keys}
@@ -99,7 +102,7 @@ def _state_requirements(bundle: Path, packages: dict[str, str]) -> None:
     write_json(bundle / stored.METADATA, metadata | versions | {"required_packages_version": others})
     card = (bundle / stored.CARD).read_text(encoding="utf-8").partition(_CARD_HEADING)[0]
     pins = " ".join(f"{package}=={version}" for package, version in packages.items())
-    write_text(bundle / stored.CARD, card + _CARD_HEADING + _CARD_SECTION.format(packages=pins))
+    write_text(bundle / stored.CARD, card + _CARD_HEADING + _CARD_SECTION.format(packages=pins) + addendum)
 
 
 def _zipped(bundle: Path) -> Path:

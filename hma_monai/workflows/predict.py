@@ -1,10 +1,10 @@
 """The classifier bundles' `inference`: predictions for a folder of images, or for one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from inspect import signature
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Protocol
 
 from .. import __version__
 from ..classifier.chunks import Plan
@@ -27,6 +27,7 @@ from ..metrics.prediction_rows import COLUMN_TYPES
 from ..networks.precision import PrecisionSettings
 from ..networks.weights import weights_hash
 from ..reporting.wording import counted
+from .dicom_results import DicomResults
 from .unfinished import Unfinished
 
 PREDICTIONS = "predictions.csv"
@@ -49,6 +50,21 @@ class PredictionSettings(UnitSettings, InferenceSettings):
     """A training run's `output_dir`, in place of the bundle's own weights."""
     columns: Columns | None = None
     """Roles for the titles of a table in `dataset_dir`, which gives patients and studies; by default the model's."""
+    dicom_results: bool = False
+    """Also write [structured reports and heat maps that a PACS can show](dicom.md), in `dicom/`. Nothing is sent."""
+
+
+class Extra(Protocol):
+    """What inference writes on request, beside its predictions."""
+
+    tables: ClassVar[Sequence[str]]
+    folders: ClassVar[Mapping[str, str]]
+    """Each with the ending of its files' names. A rerun removes no others."""
+
+    def write(self, predicted: Predicted, folder: Path) -> dict[str, int]:
+        """One chunk's part, laid out in `folder` as in `output_dir`. Returns counts, of which `notes` gets the sums."""
+
+    def notes(self, counts: Mapping[str, int], output_dir: Path) -> list[str]: ...
 
 
 class Predictor:
@@ -64,7 +80,8 @@ class Predictor:
         device, config, folder = select_device(settings.device), settings.bundle_config, settings.output_dir
         if settings.model is None and not (settings.bundle_root / stored.WEIGHTS).exists():
             raise InputError(f"{settings.bundle_root} has no weights. Add --model with a training run's output_dir.")
-        model = read_model(settings.model or settings.bundle_root, self.kind, config)
+        bundle = settings.model or settings.bundle_root
+        model = read_model(bundle, self.kind, config)
         use_precision(model.classifier.to(device).encoders, settings.precision, device)
         policy = TablePolicy.parse(
             {**model.table_policy, **({"columns": settings.columns} if settings.columns else {})}
@@ -73,14 +90,20 @@ class Predictor:
             dataset = with_table_facts(dataset, policy, settings.cache_dir)
         plan, identity = model.plan(dataset, settings.unit), model_identity(model)
         inputs = {"images": dataset.fingerprint(), **identity}
-        with claiming_output(settings, "prediction", inputs, [PREDICTIONS, SKIPPED]):
+        extras: list[Extra] = []
+        if settings.dicom_results:
+            extras.append(DicomResults(model, bundle, fingerprint(identity), plan.images))
+        tables = [PREDICTIONS, *(name for extra in extras for name in extra.tables)]
+        folders = {name: ending for extra in extras for name, ending in extra.folders.items()}
+        with claiming_output(settings, "prediction", inputs, [*tables, SKIPPED, *folders]):
             keys = settings.model_dump(exclude={*settings.incidental, "skip_unreadable"})
             unfinished = Unfinished(folder, fingerprint(__version__, identity, keys, device.type), plan)
-            _predict_the_rest(model, plan, unfinished, settings)
+            _predict_the_rest(model, plan, unfinished, extras, settings)
             counts, left_out = on_main_rank(unfinished.total)
             images = plan.outcome(left_out, skip_unreadable=settings.skip_unreadable)
             notes = [*dataset.notes, *model.notes, *write_skipped(folder, [images])]
-            on_main_rank(lambda: unfinished.publish([PREDICTIONS], {}))
+            on_main_rank(lambda: unfinished.publish(tables, folders))
+            notes += [note for extra in extras for note in extra.notes(counts, folder)]
         size = counted(counts["cases"], plan.unit)
         if undecided := counts["abstained"]:
             notes.append(f"The model abstains on {undecided:,} of {size}. The column 'abstained' says why.")
@@ -88,7 +111,9 @@ class Predictor:
         return OnDisk(partial(read_csv, folder / PREDICTIONS, COLUMN_TYPES))
 
 
-def _predict_the_rest(model: Model, plan: Plan, unfinished: Unfinished, settings: PredictionSettings) -> None:
+def _predict_the_rest(
+    model: Model, plan: Plan, unfinished: Unfinished, extras: Sequence[Extra], settings: PredictionSettings
+) -> None:
     """Those chunks that no earlier attempt has finished; or all, if there are handlers to see them."""
     handlers = settings.bundle_config.handlers("handlers")
     is_done = partial(unfinished.is_done, skip_unreadable=settings.skip_unreadable)
@@ -103,6 +128,8 @@ def _predict_the_rest(model: Model, plan: Plan, unfinished: Unfinished, settings
             write_csv(folder / PREDICTIONS, predicted.table)
             abstains = (predicted.table["abstained"] != "").to_numpy().reshape(-1, len(model.labels))
             counts = {"cases": len(abstains), "abstained": int(abstains.any(1).sum())}
+            for extra in extras:
+                counts |= extra.write(predicted, folder)
         unfinished.finish(chunk, counts, predicted.left_out)
 
     remaining = plan._replace(chunks=[plan.chunks[chunk] for chunk in rest])

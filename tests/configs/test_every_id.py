@@ -39,6 +39,7 @@ def compose(*transforms):
 VALUES = {
     "device": Refused("cuda:99", "no cuda:99"),
     "distributed": Refused(True, "torchrun"),
+    "dicom_results": Refused(True, "is DICOM"),
     "seed": 1,
     "preprocessing": compose(*STANDARD, FLIP),
     "postprocessing": compose({"_target_": "own.Invertd", "keys": "pred"}),

@@ -1,5 +1,6 @@
 """Inference on a PACS export: ids, other objects, views, and chunks."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -171,3 +172,37 @@ def test_predicting_from_python_does_not_import_monai(export, model):
     code = "import sys, hma_monai; hma_monai.load_model(sys.argv[1]).predict(sys.argv[2]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, model, export], text=True).split()
     assert "torch" in modules and not {"monai", "sympy", "highdicom"} & set(modules)
+
+
+def test_a_lateral_view_gets_no_decision_from_a_model_for_frontal_ones(export, infer, model, film):
+    film(export / "IM06", 6, ViewPosition="LL")
+    (export / "labels.csv").write_text("image,view,Edema\nIM07,Lateral,1\nIM08,AP,0\n")
+    table = infer(export)
+    lateral = table["image"].isin(["IM06", "IM07"])
+    assert (table["abstained"] == "lateral view").equals(lateral)
+    assert table["positive"][lateral].isna().all() and (table["conformal_set"][lateral] == "either").all()
+    assert_same(load_model(model).predict(export), table)
+    assert set(load_model(model).predict(export / "IM06")["abstained"]) == {"lateral view"}
+    unfiltered = replace(load_model(model), table_policy={}).predict(export)
+    assert "lateral view" not in set(unfiltered["abstained"])
+
+
+def test_a_lateral_view_is_not_pooled(export, infer, model, film, tmp_path):
+    expected = load_model(model).predict(export, "study")
+    film(export / "IM20", 20, PatientID="000", StudyInstanceUID="1.2.0", ViewPosition="LL")
+    film(export / "IM21", 21, ViewPosition="RL")
+    table = infer(export, unit="study")
+    assert_same(table[: len(expected)], expected)
+    assert cases(table)["abstained"].to_dict()["IM21"] == "lateral view"
+    assert written(tmp_path, "skipped.csv")["image"].tolist() == ["IM20"]
+
+
+@pytest.mark.parametrize("kind", ["classifier", "zero_shot"])
+def test_a_format_1_bundle_applies_its_view_filter(kind, film, infer, request, tmp_path):
+    bundle = shutil.copytree(request.config.rootpath / "tests/stored/v1" / kind, tmp_path / "bundle")
+    metadata = json.loads((bundle / "configs/metadata.json").read_text())
+    metadata["hma_monai"]["spec"]["table_policy"]["frontal_only"] = True
+    (bundle / "configs/metadata.json").write_text(json.dumps(metadata))
+    table = infer(film(tmp_path / "IM0", 0, ViewPosition="LL"), bundle)
+    assert set(table["abstained"]) == {"lateral view"} and table["positive"].isna().all()
+    assert set(table["accession"]) == {"00"}

@@ -231,13 +231,15 @@ def test_a_packed_backbone_embeds_with_its_own_code(pretrained, private_data, in
 def test_the_metadata_lists_all_that_the_code_imports(run, request, tmp_path):
     folder = packed(request.getfixturevalue(run), tmp_path / "bundle")
     listed = listed_packages(folder)
-    code = "\n".join(file.read_text() for file in folder.rglob("*.py"))
+    code = "\n".join(file.read_text() for file in folder.rglob("*.py") if file.parent.name != "dicom")
     imported = set(re.findall(r"^ *(?:import (\w+)|from (\w+)\S* import )", code, re.MULTILINE))
     providers = _providers()
     needed = {providers[a or b][0] for a, b in imported if (a or b) not in sys.stdlib_module_names}
     assert needed - {"timm", "transformers"} <= listed  # these two only where the encoder is theirs
     assert {"fire", "pydicom", "imagecodecs", "pylibjpeg-openjpeg"} <= listed
-    assert listed.isdisjoint({"hma-monai", "hma_monai", "tensorboard", "timm", "monailabel", "transformers"})
+    assert listed.isdisjoint(
+        {"hma-monai", "hma_monai", "tensorboard", "timm", "monailabel", "transformers", "highdicom"}
+    )
 
 
 def test_a_packed_bundle_packs_to_the_same(trained, contents, tmp_path):

@@ -20,9 +20,11 @@ from ..workers import map_files
 from .archives import file_behind
 from .reader import NOT_DICOM_SUFFIXES, UnreadableImage, is_dicom
 
-HEADERS_VERSION = 2
+HEADERS_VERSION = 3
 """Raise this with any change to the `Header` that a file gives, so that no cache serves the old one."""
 OTHER_MODALITIES = "images of other modalities"
+MANUFACTURER = "hma-monai"
+"""Of the DICOM objects that we write, which are never read as images."""
 _SAMPLE = 64
 
 

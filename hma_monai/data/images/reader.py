@@ -77,6 +77,13 @@ def reads_as_dicom(path: str) -> bool:
     return is_dicom(path) or path.lower().endswith(_DICOM)
 
 
+def is_dicom_file(path: str) -> bool:
+    """`reads_as_dicom` for a path that may lead nowhere, or into an archive."""
+    with suppress(OSError):
+        return reads_as_dicom(path)
+    return False
+
+
 def _decode(path: str, at_least: int | None, *, eight_bit: bool = False) -> Image.Image | np.ndarray:
     """An 8-bit picture, or for anything deeper float32 (height, width[, 3]) in [0, 1].
 

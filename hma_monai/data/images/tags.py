@@ -10,12 +10,13 @@ from pydicom.tag import Tag
 from pydicom.uid import UID, MediaStorageDirectoryStorage, SecondaryCaptureImageStorage
 
 from .dicom import open_dicom
-from .headers import OTHER_MODALITIES, Header
+from .headers import MANUFACTURER, OTHER_MODALITIES, Header
 from .reader import UnreadableImage, read_picture, reads_as_dicom
 
 _KEYWORDS = """
     PatientID StudyInstanceUID AccessionNumber ViewPosition ViewCodeSequence ImageLaterality Laterality PatientSex
     PatientAge PatientBirthDate StudyDate SOPClassUID Modality ImageType ConversionType SeriesDescription Rows
+    Manufacturer
 """
 _TAGS = [Tag(keyword) for keyword in _KEYWORDS.split()]
 _VIEWS = {
@@ -102,6 +103,8 @@ def _age(file: pydicom.Dataset) -> str:
 def _kind(file: pydicom.Dataset, header: Header, path: str) -> str:
     """A file is passed over for what it is, never for what it lacks: it may be a radiograph that was cut off."""
     sop_class = UID(_text(file, "SOPClassUID") or _text(file.file_meta, "MediaStorageSOPClassUID"))
+    if _text(file, "Manufacturer") == MANUFACTURER:
+        return f"results of {MANUFACTURER}"
     if sop_class == MediaStorageDirectoryStorage:
         return "DICOMDIR files"
     if kind := next((kind for words, kind in _BY_CLASS_NAME.items() if words in sop_class.name), ""):
