@@ -95,7 +95,7 @@ class Loop:
         self.features = extract_features(classifier.encoders, images.pixels, self.device, settings.cache_dir)
         self.model_folder = settings.output_dir / MODELS / weights_hash(classifier.state_dict())[:12]
         """Where the retrained model is kept. Each shipped model has its own."""
-        self.history = History(settings.output_dir / ROUNDS / f"{self.model_folder.name}.json")
+        self.history = History(settings.output_dir / ROUNDS / f"{self.model_folder.name}.json", self.is_retrained)
         self._served = self._ready(load_model(self.model_folder) if self.is_retrained else self.shipped)
         self.model.classifier.encoders = classifier.encoders  # the same weights, already on the device
         self._encoding, self._training = Lock(), Lock()

@@ -89,9 +89,11 @@ def _counts(question: Question, targets: np.ndarray) -> Json:
 class History:
     """One shipped model's rounds. It names pictures, and so lies outside the bundle."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, has_model: bool) -> None:
         self.path = path
         kept = read_json(path) if path.exists() else {}
+        if kept.get("learned") and not has_model:  # it was deleted, to go back to the shipped one
+            kept = {}
         self.rounds: list[Json] = kept.get("rounds", [])
         self.learned: dict[str, str] = kept.get("learned", {})
         """By picture, a fingerprint of the targets that the model in use has learned."""

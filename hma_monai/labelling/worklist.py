@@ -85,7 +85,8 @@ class Worklist:
         return {"total": len(rows), "start": start, "size": PAGE, "rows": page}
 
     def draw_counts(self) -> dict[str, int]:
-        drawn = [picture for picture in self.labels.drawn if self.studies.rows_of(picture)]
+        with self.labels.lock:
+            drawn = [picture for picture in self.labels.drawn if self.studies.rows_of(picture)]
         return {"drawn": len(drawn), "read": sum(picture in self.labels.blind_votes.agreed for picture in drawn)}
 
     def _first(self, excluded: np.ndarray, *ranks: np.ndarray) -> int | None:

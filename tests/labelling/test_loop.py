@@ -240,6 +240,9 @@ def test_a_round_is_judged_on_what_the_model_in_use_has_not_learned(site):
         assert "80 images, 30 of them new" in report["summary"] and not report["repeated"]
         np.testing.assert_allclose([float(row["nll_before"]) for row in report["labels"]], expected, atol=1e-3)
         assert loop.retrain() == report | {"repeated": True} and len(loop.history.rounds) == 2
+    shutil.rmtree(loop.model_folder)
+    with start() as loop:
+        assert "80 of them new" in loop.retrain()["summary"] and loop.is_retrained
 
 
 def test_a_clearly_worse_model_is_not_served(site, monkeypatch):

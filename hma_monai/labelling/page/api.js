@@ -23,7 +23,9 @@ export async function request(route, { query = {}, body, seconds = SECONDS_TO_WA
   let response;
   try {
     response = await fetch(`${route}?${new URLSearchParams(query)}`, options);
-    response.data = await (response.headers.get("content-type") === "application/json" ? response.json() : response.blob());
+    response.data = await (response.headers.get("content-type") === "application/json"
+      ? response.json()
+      : response.blob());
   } catch {
     throw new Failure("The server did not answer. Check that it runs, and your connection.", 0);
   }

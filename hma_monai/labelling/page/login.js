@@ -11,7 +11,8 @@ function showProblem(text) {
 async function tryForm() {
   const [reader, token] = [$("reader-name").value.trim(), $("token").value.trim()];
   const odd = /[^!-~]/u.exec(token);
-  if (odd) return `A token cannot hold “${odd[0]}”. Mail and word processors change hyphens: copy it from the terminal.`;
+  if (odd)
+    return `A token cannot hold “${odd[0]}”. Mail and word processors change hyphens: copy it from the terminal.`;
   if (token) sessionStorage.token = token;
   try {
     await get("view/worklist", { reader });
@@ -50,6 +51,9 @@ export function logIn({ needsToken = false, problem = "", keepName = false } = {
 
 export async function ensureLogin() {
   if (/[^!-~]/.test(sessionStorage.token ?? "")) delete sessionStorage.token;
-  const needsToken = await get("view/progress").then(() => false, (error) => error.status === 401);
+  const needsToken = await get("view/progress").then(
+    () => false,
+    (error) => error.status === 401,
+  );
   if (needsToken || !sessionStorage.reader) await logIn({ needsToken });
 }

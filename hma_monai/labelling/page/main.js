@@ -35,8 +35,23 @@ const ACTIONS = {
   help: () => $("keys").showModal(),
 };
 const KEYS = {
-  enter: "save", a: "accept", o: "rest", n: "next", b: "back", r: "retrain", w: "list", l: "overview", "?": "help",
-  "+": "zoom-in", "=": "zoom-in", "-": "zoom-out", z: "actual", i: "invert", f: "reset", h: "nextMap", s: "nextRelated",
+  enter: "save",
+  a: "accept",
+  o: "rest",
+  n: "next",
+  b: "back",
+  r: "retrain",
+  w: "list",
+  l: "overview",
+  "?": "help",
+  "+": "zoom-in",
+  "=": "zoom-in",
+  "-": "zoom-out",
+  z: "actual",
+  i: "invert",
+  f: "reset",
+  h: "nextMap",
+  s: "nextRelated",
 };
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 
@@ -47,13 +62,18 @@ window.onhashchange = () => {
   if (image) act(() => leave(() => open(image)));
 };
 // After a click, Enter saves and the arrows pan. They must not press that control again.
-document.addEventListener("click", (event) => {
-  if (event.detail && !event.target.closest("dialog, select")) document.activeElement.blur();
-}, true);
+document.addEventListener(
+  "click",
+  (event) => {
+    if (event.detail && !event.target.closest("dialog, select")) document.activeElement.blur();
+  },
+  true,
+);
 
 document.onkeydown = (event) => {
   const within = (selector) => event.target.closest(selector);
-  if (document.querySelector("dialog[open]") || within("select") || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (document.querySelector("dialog[open]") || within("select") || event.ctrlKey || event.metaKey || event.altKey)
+    return;
   if (event.key === "Enter" && within("button, a, summary")) return;
   const digit = /^(?:Digit|Numpad)(\d)$/.exec(event.code);
   const action = KEYS[event.key.toLowerCase()];

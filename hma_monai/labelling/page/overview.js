@@ -28,10 +28,14 @@ async function download(name) {
 export function tables() {
   const { drawn, read } = progress.draw;
   const lines = Object.entries(progress.tables).map(([name, path]) =>
-    paragraph(element("button", { onclick: () => download(name).catch(complain) }, `Download ${name}`), ` It is kept at ${path}`),
+    paragraph(
+      element("button", { onclick: () => download(name).catch(complain) }, `Download ${name}`),
+      ` It is kept at ${path}`,
+    ),
   );
   const gaps = read < drawn ? " Read the others before you use it, or the sample may be biased." : "";
-  if (drawn) lines.push(paragraph(`The blind draw: ${read} of ${drawn} drawn images are read blind, and in blind.csv.${gaps}`));
+  if (drawn)
+    lines.push(paragraph(`The blind draw: ${read} of ${drawn} drawn images are read blind, and in blind.csv.${gaps}`));
   return lines.length ? lines : [paragraph("Nothing is labelled yet.")];
 }
 
@@ -40,7 +44,12 @@ function agreementTable(rows) {
   const cells = rows.map(({ label, readers, images, both_blind, agreement, kappa }) =>
     tableRow([label, readers.join(" and "), images, both_blind, percent(agreement), kappa?.toFixed(2) ?? "undefined"]),
   );
-  return element("table", {}, tableRow(["Label", "Readers", "Images", "Both blind", "Same answer", "Cohen's kappa"], "th"), ...cells);
+  return element(
+    "table",
+    {},
+    tableRow(["Label", "Readers", "Images", "Both blind", "Same answer", "Cohen's kappa"], "th"),
+    ...cells,
+  );
 }
 
 export async function showOverview() {

@@ -35,7 +35,10 @@ export function showCase(next, picture) {
 
 function thumbnail({ image, same_study }) {
   const picture = element("img", { alt: "" });
-  get("view/image", { image, small: true }).then((blob) => (picture.src = URL.createObjectURL(blob)), () => {});
+  get("view/image", { image, small: true }).then(
+    (blob) => (picture.src = URL.createObjectURL(blob)),
+    () => {},
+  );
   const onclick = () => compare(image === compared ? null : image);
   const words = element("small", {}, same_study ? "same study" : "same patient");
   return element("button", { title: image, ariaLabel: `Compare with ${image}`, onclick }, picture, words);
@@ -55,7 +58,8 @@ async function compare(image) {
 
 export async function showMap(label) {
   const asked = (mapped = label === mapped?.label ? null : label && { label });
-  for (const button of document.querySelectorAll("[data-map]")) button.ariaPressed = button.dataset.map === asked?.label;
+  for (const button of document.querySelectorAll("[data-map]"))
+    button.ariaPressed = button.dataset.map === asked?.label;
   main.set({ map: null });
   $("map-note").hidden = !asked;
   if (!asked) return;
@@ -65,7 +69,8 @@ export async function showMap(label) {
     const map = await createImageBitmap(await get("view/map", query));
     if (mapped !== asked) return;
     main.set({ map });
-    $("map-note").textContent = `Where the model finds evidence for ${label}. The map fades below the threshold, and outlines no lesion.`;
+    $("map-note").textContent =
+      `Where the model finds evidence for ${label}. The map fades below the threshold, and outlines no lesion.`;
   } catch (error) {
     if (mapped === asked) $("map-note").textContent = `No map for ${label}. ${error.message}`;
   }

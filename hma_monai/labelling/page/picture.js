@@ -6,7 +6,15 @@ export async function loadPicture(query) {
   const { data, headers } = await request("view/image", { query, seconds: 300 });
   if (!headers.has("x-levels")) {
     const bitmap = await createImageBitmap(data, { colorSpaceConversion: "none" });
-    return new Picture({ bitmap, width: bitmap.width, height: bitmap.height, channels: 4, black: 0, white: 255, top: 255 });
+    return new Picture({
+      bitmap,
+      width: bitmap.width,
+      height: bitmap.height,
+      channels: 4,
+      black: 0,
+      white: 255,
+      top: 255,
+    });
   }
   const [height, width, channels, black, white] = headers.get("x-levels").split(",").map(Number);
   const levels = new Uint16Array(await data.arrayBuffer());

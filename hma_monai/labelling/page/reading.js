@@ -30,7 +30,12 @@ export async function act(action) {
     say(message, true);
     if (error.status === 401) {
       await logIn({ needsToken: true, keepName: true, problem: `The server's token has changed. ${message}` });
-      say(sheet?.isUnsaved ? "The token is accepted. Your answers are not saved yet: save them again." : `${lastSave} The token is accepted.`, sheet?.isUnsaved);
+      say(
+        sheet?.isUnsaved
+          ? "The token is accepted. Your answers are not saved yet: save them again."
+          : `${lastSave} The token is accepted.`,
+        sheet?.isUnsaved,
+      );
     }
   } finally {
     if (shown) history.replaceState(null, "", linkTo(shown.image));
@@ -42,7 +47,9 @@ function notices({ novel, blind, kept_back, seen_before, also_open }) {
   return [
     also_open.length && `${also_open.map(readerName).join(" and ")} also has this image open.`,
     novel && "This image is unlike those that the model was trained on.",
-    kept_back && !["blind", "second"].includes(tab().mode) && "No suggestions: this image is kept back for the blind draw.",
+    kept_back &&
+      !["blind", "second"].includes(tab().mode) &&
+      "No suggestions: this image is kept back for the blind draw.",
     blind && seen_before && "You have seen suggestions for this image, so a new answer does not count as blind.",
   ].filter(Boolean);
 }
@@ -67,7 +74,9 @@ export async function openNext() {
   const found = await open();
   const { labelled, total } = await showProgress();
   if (found) return;
-  const why = NONE_LEFT[tab().mode] ?? (labelled < total ? "Other readers have the remaining images open." : "Every image is labelled.");
+  const why =
+    NONE_LEFT[tab().mode] ??
+    (labelled < total ? "The remaining images are open elsewhere. The worklist has them." : "Every image is labelled.");
   $("finished").replaceChildren(element("h2", {}, why), ...tables());
   $("finished").hidden = false;
   $("finished").scrollIntoView();
@@ -84,12 +93,17 @@ function notSaved(error) {
 }
 
 async function save() {
-  if (sheet.unanswered.length) throw new Error(`${shown.image} is not saved: you have not answered ${sheet.unanswered.map(({ name }) => name).join(", ")}.`);
+  if (sheet.unanswered.length)
+    throw new Error(
+      `${shown.image} is not saved: you have not answered ${sheet.unanswered.map(({ name }) => name).join(", ")}.`,
+    );
   if (!sheet.isUnsaved) return;
   const { image, picture, revision } = shown;
-  const result = await post("view/save", { ...tab(), image, picture, revision, answers: sheet.answers }).catch((error) => {
-    throw Object.assign(error, { message: notSaved(error) });
-  });
+  const result = await post("view/save", { ...tab(), image, picture, revision, answers: sheet.answers }).catch(
+    (error) => {
+      throw Object.assign(error, { message: notSaved(error) });
+    },
+  );
   shown.revision = result.revision;
   sheet.markSaved(tab().reader);
   say((lastSave = `Saved ${image}: ${sheet.description}. ${result.warning}`.trim()), Boolean(result.warning));

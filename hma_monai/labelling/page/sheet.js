@@ -4,7 +4,8 @@ import { $, element, percent, readerName, when } from "./dom.js";
 import { showMap } from "./panes.js";
 
 const isBinary = ({ options }) => options[0] === 1;
-const inWords = (answer) => (answer === null ? "cannot tell" : typeof answer === "string" ? answer : answer ? "yes" : "no");
+const inWords = (answer) =>
+  answer === null ? "cannot tell" : typeof answer === "string" ? answer : answer ? "yes" : "no";
 const choices = (question) => [...question.options, null];
 
 export class Sheet {
@@ -13,6 +14,8 @@ export class Sheet {
     this.questions = questions.map((question) => ({ ...question, chosen: question.saved }));
     this.isOneChoice = questions.length === 1 && !isBinary(questions[0]);
     $("questions").replaceChildren(...this.questions.map((question, place) => this.fieldset(question, place)));
+    $("accept").hidden = !questions.some(({ model }) => model);
+    $("rest").hidden = !questions.some(isBinary);
     this.update();
   }
 
@@ -41,7 +44,9 @@ export class Sheet {
     const question = this.questions[this.isOneChoice ? 0 : (digit + 9) % 10];
     if (!question) return;
     const { options, chosen } = question;
-    const next = this.isOneChoice ? options.find((each) => digitOf(question, each) === digit) : options[(options.indexOf(chosen) + 1) % options.length];
+    const next = this.isOneChoice
+      ? options.find((each) => digitOf(question, each) === digit)
+      : options[(options.indexOf(chosen) + 1) % options.length];
     if (cannotTell || next !== undefined) this.choose(question, cannotTell ? null : next);
     question.history.parentNode.scrollIntoView({ block: "nearest" });
   }
@@ -63,7 +68,9 @@ export class Sheet {
   markSaved(reader) {
     for (const question of this.questions) {
       question.saved = question.chosen;
-      const others = question.readings.filter((each) => each.reader && each.reader.toLowerCase() !== reader.toLowerCase());
+      const others = question.readings.filter(
+        (each) => each.reader && each.reader.toLowerCase() !== reader.toLowerCase(),
+      );
       question.readings = [...others, { reader, answer: question.saved, time: Date.now() }];
     }
     this.update();
@@ -77,7 +84,10 @@ export class Sheet {
         const own = chosen === saved ? "saved" : "unsaved";
         inputs[place].parentNode.className = answer === chosen ? own : answer === model?.answer ? "suggested" : "";
       });
-      const lines = readings.map(({ reader, answer, time, blind }) => `${readerName(reader)}: ${inWords(answer)}${blind ? ", blind" : ""} (${when(time)})`);
+      const lines = readings.map(
+        ({ reader, answer, time, blind }) =>
+          `${readerName(reader)}: ${inWords(answer)}${blind ? ", blind" : ""} (${when(time)})`,
+      );
       history.textContent = lines.join("; ");
     }
     $("accept").disabled = !this.unanswered.some(({ model }) => model?.answer !== undefined);
@@ -87,20 +97,41 @@ export class Sheet {
   fieldset(question, place) {
     const { name, model } = question;
     question.inputs = choices(question).map((answer) =>
-      element("input", { type: "radio", name: `question-${place}`, ariaLabel: inWords(answer), onchange: () => this.choose(question, answer) }),
+      element("input", {
+        type: "radio",
+        name: `question-${place}`,
+        ariaLabel: inWords(answer),
+        onchange: () => this.choose(question, answer),
+      }),
     );
     question.history = element("div", { className: "soft readings" });
     const options = choices(question).map((answer, index) => {
       const digit = this.isOneChoice && answer !== null && digitOf(question, answer);
       const share = model?.shares?.[index];
       const key = digit > 0 && digit < 10 && `${digit}` !== answer && element("kbd", {}, digit);
-      return element("label", {}, question.inputs[index], key, ` ${inWords(answer)}`, share >= 0 && element("small", {}, percent(share)));
+      return element(
+        "label",
+        {},
+        question.inputs[index],
+        key,
+        ` ${inWords(answer)}`,
+        share >= 0 && element("small", {}, percent(share)),
+      );
     });
     const key = !this.isOneChoice && place < 10 && element("kbd", {}, (place + 1) % 10);
-    const map = model?.map && element("button", { ariaLabel: `Heat map for ${model.map}`, onclick: () => showMap(model.map) }, "heat map");
+    const map =
+      model?.map &&
+      element("button", { ariaLabel: `Heat map for ${model.map}`, onclick: () => showMap(model.map) }, "heat map");
     if (map) map.dataset.map = model.map;
     const heading = element("div", { className: "heading" }, key, element("strong", {}, name), map);
-    return element("fieldset", { ariaLabel: name }, heading, element("div", { className: "options" }, ...options), modelLine(question), question.history);
+    return element(
+      "fieldset",
+      { ariaLabel: name },
+      heading,
+      element("div", { className: "options" }, ...options),
+      modelLine(question),
+      question.history,
+    );
   }
 }
 
@@ -117,5 +148,10 @@ function modelLine({ name, model }) {
   meter.style.setProperty("--share", `${100 * probability}%`);
   meter.style.setProperty("--threshold", `${100 * threshold}%`);
   const words = `${label === name ? "" : `${label} `}${percent(probability)}, ${positive ? "above" : "below"} the screening threshold, ${percent(threshold)}`;
-  return element("p", { className: "soft finding", title: `Model uncertainty: ${model.uncertainty?.toFixed(3)} nats` }, meter, words);
+  return element(
+    "p",
+    { className: "soft finding", title: `Model uncertainty: ${model.uncertainty?.toFixed(3)} nats` },
+    meter,
+    words,
+  );
 }

@@ -64,7 +64,8 @@ export class Viewer {
   }
 
   pan(by) {
-    if (this.picture) this.set({ centre: this.centre.map((share, axis) => clamp(share - by[axis] / this.shownSize[axis], 0, 1)) });
+    if (this.picture)
+      this.set({ centre: this.centre.map((share, axis) => clamp(share - by[axis] / this.shownSize[axis], 0, 1)) });
   }
 
   zoom(factor, around = [0, 0]) {
@@ -110,7 +111,8 @@ export class Viewer {
     const [context, shown] = [this.canvas.getContext("2d"), this.shownSize];
     const corner = this.centre.map((share, axis) => Math.round(this.size[axis] / 2 - share * shown[axis]));
     context.imageSmoothingQuality = "high";
-    for (const layer of [this.picture.rendered(this), this.map]) if (layer) context.drawImage(layer, ...corner, ...shown);
+    for (const layer of [this.picture.rendered(this), this.map])
+      if (layer) context.drawImage(layer, ...corner, ...shown);
     this.onDraw(this);
   }
 }
