@@ -448,7 +448,11 @@ def test_blind_readers_are_sent_no_suggestion_and_are_compared(server, visit, fi
     assert server.table("blind.csv")["Cardiomegaly"].to_dict() == dict(zip(drawn, "101", strict=True))
     assert set(server.table().index) == {assisted, *drawn}
 
-    ben = visit("Ben")
+    ben = visit(None)
+    ben.page.check("#blind")
+    ben.log_in("Ben")
+    ben.shows("")
+    assert not server.loop.labels.seen["Ben"]
     ben.mode("second reading")
     for _ in range(4):
         assert "Anna" not in ben.page.inner_text("#questions")

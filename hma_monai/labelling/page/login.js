@@ -32,6 +32,7 @@ export function logIn({ needsToken = false, problem = "", keepName = false } = {
   $("reader-name").readOnly = keepName;
   $("token").value = "";
   $("token-field").hidden = !needsToken;
+  $("blind-field").hidden = Boolean(sessionStorage.reader);
   showProblem(problem);
   $("login").showModal();
   if (needsToken && $("reader-name").value) $("token").focus();

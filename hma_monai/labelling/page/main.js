@@ -16,7 +16,7 @@ async function changeReader() {
 }
 
 async function changeMode() {
-  sessionStorage.mode = localStorage.mode = $("mode").value;
+  sessionStorage.mode = $("mode").value;
   $("mode").blur();
   await openNext();
 }
@@ -86,8 +86,8 @@ document.onkeydown = (event) => {
   event.preventDefault();
 };
 
-$("mode").value = sessionStorage.mode ??= localStorage.mode ?? "epistemic";
 await ensureLogin();
+$("mode").value = sessionStorage.mode ??= $("blind").checked ? "blind" : "epistemic";
 showReader();
 document.body.ariaBusy = "false";
 await act(async () => {

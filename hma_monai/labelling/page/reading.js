@@ -30,12 +30,8 @@ export async function act(action) {
     say(message, true);
     if (error.status === 401) {
       await logIn({ needsToken: true, keepName: true, problem: `The server's token has changed. ${message}` });
-      say(
-        sheet?.isUnsaved
-          ? "The token is accepted. Your answers are not saved yet: save them again."
-          : `${lastSave} The token is accepted.`,
-        sheet?.isUnsaved,
-      );
+      const state = sheet?.isUnsaved ? "Your answers are not saved yet: save them again." : lastSave;
+      say(`The token is accepted. ${state}`, sheet?.isUnsaved);
     }
   } finally {
     if (shown) history.replaceState(null, "", linkTo(shown.image));
@@ -85,7 +81,8 @@ export async function openNext() {
 function notSaved(error) {
   if (error.revision) {
     shown.revision = error.revision;
-    return `Not saved. ${error.message} Save again to keep your answers as your own reading, or skip the image.`;
+    sheet.forgetSaved();
+    return `Not saved. ${error.message} Save again to make these your answers; other readers' are kept.`;
   }
   if (error.status && error.status < 500) return `Not saved. ${error.message}`;
   sheet.forgetSaved();
@@ -93,17 +90,14 @@ function notSaved(error) {
 }
 
 async function save() {
-  if (sheet.unanswered.length)
-    throw new Error(
-      `${shown.image} is not saved: you have not answered ${sheet.unanswered.map(({ name }) => name).join(", ")}.`,
-    );
-  if (!sheet.isUnsaved) return;
   const { image, picture, revision } = shown;
-  const result = await post("view/save", { ...tab(), image, picture, revision, answers: sheet.answers }).catch(
-    (error) => {
-      throw Object.assign(error, { message: notSaved(error) });
-    },
-  );
+  const missing = sheet.unanswered.map(({ name }) => name).join(", ");
+  if (missing) throw new Error(`${image} is not saved: you have not answered ${missing}.`);
+  if (!sheet.isUnsaved) return;
+  const body = { ...tab(), image, picture, revision, answers: sheet.answers };
+  const result = await post("view/save", body).catch((error) => {
+    throw Object.assign(error, { message: notSaved(error) });
+  });
   shown.revision = result.revision;
   sheet.markSaved(tab().reader);
   say((lastSave = `Saved ${image}: ${sheet.description}. ${result.warning}`.trim()), Boolean(result.warning));
@@ -122,6 +116,7 @@ export async function leave(action) {
     await new Promise((resolve) => ($("unsaved").onclose = resolve));
     if ($("unsaved").returnValue === "stay") return;
     if ($("unsaved").returnValue === "save") await save();
+    else sheet.discard();
   }
   await action();
 }

@@ -59,7 +59,12 @@ export class Sheet {
     for (const question of this.unanswered.filter(isBinary)) this.choose(question, 0);
   }
 
-  // After a save without a reply, nobody knows what the server holds.
+  discard() {
+    for (const question of this.questions) question.chosen = question.saved;
+    this.update();
+  }
+
+  // For when the page no longer knows what the server holds.
   forgetSaved() {
     for (const question of this.questions) question.saved = undefined;
     this.update();
@@ -147,11 +152,8 @@ function modelLine({ name, model }) {
   const meter = element("span", { className: "meter" });
   meter.style.setProperty("--share", `${100 * probability}%`);
   meter.style.setProperty("--threshold", `${100 * threshold}%`);
-  const words = `${label === name ? "" : `${label} `}${percent(probability)}, ${positive ? "above" : "below"} the screening threshold, ${percent(threshold)}`;
-  return element(
-    "p",
-    { className: "soft finding", title: `Model uncertainty: ${model.uncertainty?.toFixed(3)} nats` },
-    meter,
-    words,
-  );
+  const side = `${positive ? "above" : "below"} the screening threshold, ${percent(threshold)}`;
+  const words = `${label === name ? "" : `${label} `}${percent(probability)}, ${side}`;
+  const title = `Model uncertainty: ${model.uncertainty?.toFixed(3)} nats`;
+  return element("p", { className: "soft finding", title }, meter, words);
 }
