@@ -32,6 +32,7 @@ CORE_TESTS = [
 EXTRA_TESTS = [
     "tests/networks/test_library.py::test_each_family_gives_its_librarys_output_and_rebuilds_from_its_definition",
     "tests/zero_shot/test_text.py",
+    "tests/inference/test_dicom_results.py",
 ]
 
 
@@ -62,7 +63,7 @@ def main() -> None:
     """The extras have a round of their own, because they raise some of the core's bounds."""
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     core = passes_with(lowest((ROOT / "requirements.txt").read_text().split()), CORE_TESTS)
-    sys.exit(not (passes_with(lowest(extras["text"] + extras["transformers"]), EXTRA_TESTS) and core))
+    sys.exit(not (passes_with(lowest(extras["dicom"] + extras["text"] + extras["transformers"]), EXTRA_TESTS) and core))
 
 
 if __name__ == "__main__":

@@ -99,7 +99,7 @@ def without_spare_views(images: Manifest, unwanted: np.ndarray, unit: Unit) -> M
 
 
 def _pixels(prepare: Prepare, path: str) -> np.ndarray:
-    return prepare(path)[0]
+    return np.ascontiguousarray(prepare(path)[0])
 
 
 def _chunk(images: Manifest, results: list[np.ndarray | UnreadableImage], size: int) -> Chunk:

@@ -357,3 +357,18 @@ def test_a_label_may_abstain_while_others_are_decided():
         "Hernia: not learned",
     ]
     assert outputs_to_show(case) == [outputs[3]]
+
+
+@needs_dciodvfy
+def test_a_fundus_photograph_has_a_capture_of_its_grade(fundus_phantoms, tiny_backbone, film, infer, tmp_path):
+    keys = dict(backbone=tiny_backbone(modality="fundus", attention="softmax"), labels="grade", report=False)
+    run_bundle("fundus_dr_classification", "train", dataset_dir=fundus_phantoms, output_dir=tmp_path / "model", **keys)
+    photograph = pydicom.dcmread(film(tmp_path / "eye", 0, ImageLaterality="R", ViewPosition=None))
+    photograph.set_pixel_data(np.asarray(Image.open(min(fundus_phantoms.glob("images/*")))), "RGB", 8)
+    photograph.save_as(tmp_path / "eye")
+    (called,) = infer(tmp_path / "eye", tmp_path / "model", dicom_results=True).query("positive == 1")["label"]
+    report, (capture,) = results_of("eye", tmp_path / "out")
+    (result,) = texts(report, "Result")
+    assert result.startswith(called.replace("=", ": ")) and result in capture.ImageComments
+    assert capture.ImageLaterality == "R"
+    assert_valid(tmp_path / "out")

@@ -1,11 +1,13 @@
 """Inference on a PACS export: ids, other objects, views, and chunks."""
 
 import json
+import multiprocessing
 import shutil
 import subprocess
 import sys
 import weakref
 from dataclasses import replace
+from datetime import timedelta
 
 import numpy as np
 import pandas as pd
@@ -206,3 +208,26 @@ def test_a_format_1_bundle_applies_its_view_filter(kind, film, infer, request, t
     table = infer(film(tmp_path / "IM0", 0, ViewPosition="LL"), bundle)
     assert set(table["abstained"]) == {"lateral view"} and table["positive"].isna().all()
     assert set(table["accession"]) == {"00"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_two_ranks_write_the_same_rows(export, infer, model, small_chunks, tmp_path):
+    """The last chunk has one readable image, so one rank has no batch of it."""
+    for name in ("IM09", "IM10"):
+        (export / name).write_bytes((export / name).read_bytes()[:-2000])
+    expected = load_model(model).predict(export, skip_unreadable=True)
+
+    def as_rank(rank):
+        torch.set_num_threads(1)
+        store = f"file://{tmp_path}/ranks"
+        torch.distributed.init_process_group("gloo", store, timedelta(seconds=120), world_size=2, rank=rank)
+        unchanged = {"_target_": "Compose", "transforms": [{"_target_": "Identityd", "keys": "pred"}]}
+        assert_same(infer(export, skip_unreadable=True, postprocessing=unchanged, device="cpu"), expected)
+
+    ranks = [multiprocessing.get_context("fork").Process(target=as_rank, args=[rank]) for rank in range(2)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert [rank.exitcode for rank in ranks] == [0, 0]
