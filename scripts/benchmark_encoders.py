@@ -25,13 +25,14 @@ from torch import Tensor, nn
 from hma_monai import list_images, run_bundle
 from hma_monai.classifier.backbones import DEFAULTS, BackboneSettings, load_backbones
 from hma_monai.classifier.features import extract_features
-from hma_monai.classifier.fine_tuning import EndToEnd, FineTuner, FineTuningSettings
-from hma_monai.classifier.heads.base import blank_linear
+from hma_monai.classifier.fine_tuning import FineTuner, FineTuningSettings
+from hma_monai.classifier.heads.base import cross_entropy
 from hma_monai.classifier.image_set import load_images
 from hma_monai.classifier.model import BUNDLES
 from hma_monai.classifier.rounding import settle_precision
 from hma_monai.core.distributed import select_device
 from hma_monai.data.splits import patient_folds, patient_subset
+from hma_monai.pretraining.supervised import LinearOnEncoder, Supervision
 from hma_monai.workflows.datasets import DataSettings, load_labelled
 
 DEVICE = select_device()
@@ -130,8 +131,10 @@ def fine_tuning(dataset_dir: str, steps: int = 6, compile: bool = True) -> None:
 
     with tempfile.TemporaryDirectory() as cache:
         pixels = load_images(files, backbones.preprocessing, backbones.image_size, Path(cache)).pixels
-        network = EndToEnd(encoder, blank_linear(encoder.network.feature_width, 5)).to(DEVICE)
-        tuner = FineTuner(network, pixels, targets, np.zeros(len(files), bool), FineTuningSettings(epochs=1))
+        network = LinearOnEncoder(encoder.network, torch.zeros(5, encoder.network.feature_width), torch.zeros(5))
+        settings = FineTuningSettings(epochs=1, frozen_share=0, early_scale=1)  # as much work as the peer's
+        supervision = Supervision(pixels=pixels, targets=targets, loss=cross_entropy)
+        tuner = FineTuner(encoder, network.to(DEVICE), supervision, settings)
         tuner.add_event_handler(Events.ITERATION_COMPLETED, note_time)
         tuner.run()
     own = BATCH / np.diff(times).min()

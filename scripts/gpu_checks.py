@@ -35,6 +35,7 @@ _PRETRAINING |= {"head_hidden": 64, "epochs": 2, "batch_size": 24, "micro_batch_
 _PRETRAINING |= {"compile": False}
 _CLASSIFIER: Keys = {"labels": ["Cardiomegaly"], "folds": 3, "report": False, "bootstrap_resamples": 20}
 _FINE_TUNING: Keys = {"head": "fine_tune", "epochs": 2, "batch_size": 16, "learning_rate": 1e-5, "penalty": 1.0}
+_FINE_TUNING |= {"refit": False}  # a second fit's length follows from the first's best epoch
 _PREPROCESSING: Keys = {"+preprocessing#transforms": [{"_target_": "Flipd", "keys": "image", "spatial_axis": 1}]}
 _NOISE = {"_target_": "RandGaussianNoised", "keys": "image", "prob": 1}
 _TURN = {"_target_": "RandRotated", "keys": "image", "prob": 1, "range_x": 0.2}
@@ -114,6 +115,11 @@ class Jobs:
 
     def pretrain(self, **keys: Any) -> np.ndarray:
         return _losses(self.backbone(**keys))
+
+    def distill(self, **keys: Any) -> np.ndarray:
+        networks = {"init_weights": str(self.backbone()), "teacher": self.timm_encoder, "image_size": 32}
+        usual = {"epochs": 2, "compile": False, "monitor_images": 0, "device": "cpu", "precision": "fp32"}
+        return _losses(self.run(PRETRAINING, ["train", "distill"], networks | usual | keys))
 
     def resume(self, **keys: Any) -> np.ndarray:
         keys |= self._folders()
@@ -238,6 +244,7 @@ def _training_checks() -> list[Check]:
         Check("pretraining with own augmentation, auto", Jobs.pretrain, _ROUNDED, augmented, _AUTO),
         Check("pretraining a timm encoder, auto", Jobs.pretrain_timm, _ROUNDED, {}, _AUTO),
         Check("pretraining resumed, auto", Jobs.resume, _EXACT, _AUTO, plain_job=Jobs.pretrain, same_device=True),
+        Check("distillation, auto", Jobs.distill, _ROUNDED, {}, _AUTO),
         Check("fine-tuning, fp32", Jobs.fine_tune, _FITTED),
         Check("fine-tuning, auto", Jobs.fine_tune, _ROUNDED, {}, _AUTO),
         Check(

@@ -15,6 +15,7 @@ from hma_monai.core.settings import Settings
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 SECTIONS = {
     "Pretraining": ("hma_dino_pretraining", "train"),
+    "Distillation": ("hma_dino_pretraining", "distill"),
     "Embeddings": ("hma_dino_pretraining", "inference"),
     "Classifier training": ("chest_xray_classification", "train"),
     "Classifier evaluation": ("chest_xray_classification", "evaluate"),

@@ -1,210 +1,250 @@
-"""Training a backbone and its linear head end to end, on a MONAI engine."""
+"""Training a backbone and its linear head end to end, on the resumable engine."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from copy import deepcopy
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
 
-import numpy as np
 import torch
-from ignite.engine import Events
-from pydantic import Field, NonNegativeFloat, PositiveInt
-from torch import Tensor, nn
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from torch import Tensor
 
-from ..core.definitions import blaming
-from ..core.distributed import my_share, on_main_rank, rank, say, sum_over_ranks, world_size
+from ..core import stored
+from ..core.distributed import on_main_rank, say
 from ..core.errors import InputError
 from ..core.prefetch import prefetched
+from ..core.settings import Many
 from ..data.cache import Pixels
-from ..engines.execution import Execution, ExecutionSettings, MicroBatchSettings, activation_bytes, plan_execution
-from ..engines.gradients import Gradients
-from ..engines.schedules import cosine
-from ..engines.trainer import Engine, StepOutput
-from ..networks.batches import map_images
-from ..networks.masks import NO_MASKS
-from ..networks.precision import Arithmetic, computing_in, fastest_precision
+from ..engines.checkpoint import CheckpointHandler
+from ..engines.execution import Execution, ExecutionSettings, MicroBatchSettings
+from ..engines.logs import ConsoleHandler, LogHandler, TensorBoardHandler
+from ..engines.resumable import CheckpointSettings, ResumableTrainer, StoppingSettings, TrainingEvents
+from ..networks.architecture import Architecture
+from ..networks.encoder import Encoder
+from ..networks.precision import fastest_precision
+from ..pretraining.mask_schedule import MaskRecipe
+from ..pretraining.schedules import Recipe, Schedule
+from ..pretraining.supervised import (
+    Inferer,
+    LinearOnEncoder,
+    SupervisedBatch,
+    SupervisedRecipe,
+    SupervisedStep,
+    Supervision,
+)
 from ..transforms.augmentation import Augmentation
-from ..transforms.filters import as_float, resized_crops
-from ..transforms.views import ViewRecipe
 from .calibration import Calibration, CalibrationSettings
+from .features import uncached_features
 from .heads.base import HeadSettings, cross_entropy
 from .passes import SampledEncoder
 
-_WARMUP_SHARE = 0.1
-Batch = tuple[Tensor, ...]
+FOLDER = "fine_tuning"
+_HELD_BACK_NLL = "held_back_nll"
+_EPOCHS, _BATCH_SIZE, _LEARNING_RATE = 6, 32, 2e-4
 
 
-class FineTuningSettings(MicroBatchSettings, HeadSettings):
-    layer_decay: float = Field(0.75, gt=0, le=1)
-    """Fine-tuning: each block's learning rate as a share of the next block's."""
+class FineTuningRecipe(SupervisedRecipe, CheckpointSettings):
+    """The keys that no other head reads."""
+
+    drop_path: float = Field(0.2, ge=0, lt=1)
+    """Fine-tuning: a ViT's stochastic depth in the last block; it rises from 0 in the first."""
     weight_decay: NonNegativeFloat = 0.05
     """Fine-tuning: AdamW's decay, on matrices only."""
     patience: PositiveInt = 3
     """Fine-tuning: stop after this many epochs without a lower loss on the held-back patients."""
-    crop_area: float = Field(0.7, gt=0, le=1)
-    """Fine-tuning: the least share of the picture in a random crop; 1 for no cropping."""
+    auxiliary_labels: Many[str] | None = None
+    """Fine-tuning: labels that are learned beside `labels` and give no output. By default all others in the table."""
+    head_masks: bool | None = None
+    """Fine-tuning: mask a ViT's heads as HMA does; by default only those of a backbone pretrained with HMA."""
+    refit: bool = True
+    """Fine-tuning: train once more, with the held-back patients. `false` takes half the time, and never learns them."""
 
 
-class EndToEnd(nn.Module):
-    def __init__(self, encoder: SampledEncoder, linear: nn.Linear) -> None:
-        super().__init__()
-        self.encoder, self.linear = encoder, linear
+class FineTuningSettings(FineTuningRecipe, MicroBatchSettings, HeadSettings):
+    @model_validator(mode="after")
+    def _fill_in_epochs(self) -> Self:
+        if self.head == "fine_tune" and "epochs" not in self.model_fields_set:
+            self.__dict__["epochs"] = _EPOCHS  # it does not count as stated
+        return self
 
-    def forward(self, images: Tensor) -> Tensor:
-        features = self.encoder.features(images, NO_MASKS) if self.training else self.encoder(images, False)[:, 0]
-        with torch.autocast(images.device.type, enabled=False):
-            return self.linear(features)
+    def masked(self, network: Encoder) -> Architecture | None:
+        """The shape of `network` with HMA's attention, if its heads are to be masked. Idle keys are refused."""
+        shape = network.architecture
+        if shape is None and (idle := self.differing("drop_path", "early_scale")):
+            raise InputError(f"'{idle[0]}' does nothing, as the backbone is not a ViT but {network.describe()}.")
+        if self.head_masks and not (shape and shape.attention in ("hma", "softmax") and shape.heads > 1):
+            raise InputError(f"'head_masks' needs a ViT with softmax attention, not {network.describe()}.")
+        if shape and (shape.attention == "hma" if self.head_masks is None else self.head_masks):
+            return shape.model_copy(update={"attention": "hma"})
+        if idle := self.differing(*MaskRecipe.model_fields):
+            raise InputError(f"'{idle[0]}' does nothing while no head is masked. Add --head_masks true.")
+        return None
+
+    def schedule(self, images: int) -> Schedule:
+        batch_size = self.batch_size or _BATCH_SIZE
+        if images < batch_size:  # whole groups, or all the images in one
+            batch_size = images // self.norm_group * self.norm_group or images
+        recipe = Recipe(
+            epochs=self.epochs,
+            batch_size=batch_size,
+            learning_rate=(self.learning_rate or _LEARNING_RATE) * 256 / batch_size,
+            final_learning_rate=0,
+            weight_decay=(self.weight_decay, self.weight_decay),
+            clip_norm=1,
+        )
+        return Schedule(recipe, images)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingComponents:
-    """What a config's `train` group adds."""
+    """What a config's `train` group adds, and where its run keeps the checkpoints and logs of fine-tuning."""
 
     augmentation: Augmentation | None = None
-    inferer: Callable[[Tensor, nn.Module], Tensor] | None = None
+    inferer: Inferer | None = None
     handlers: Sequence[Any] = ()
+    output_dir: Path | None = None
+    _numbers: Iterator[int] = field(default_factory=lambda: count(1), init=False)
+
+    def next_folder(self, name: str) -> Path | None:
+        """The same command makes the same fits in the same order, so each finds its own checkpoint again."""
+        return self.output_dir and self.output_dir / FOLDER / f"{next(self._numbers)}_{name}"
 
 
-class FineTuner(Engine):
-    """Changes `network` in place, and leaves it at its best epoch on the `held_back` rows, which may be its start."""
+@contextmanager
+def keeping_checkpoints(output_dir: Path) -> Iterator[None]:
+    """Until the run has its results. Every rank must call this."""
+
+    def delete() -> None:
+        for path in (output_dir / FOLDER).glob(f"*/{stored.CHECKPOINT}"):
+            path.unlink()
+
+    yield
+    on_main_rank(delete)
+
+
+@dataclass(frozen=True)
+class HeldBack:
+    pixels: Pixels
+    targets: Tensor
+    """(images, problems): those of the network's first outputs, without the auxiliary ones."""
+
+
+class FineTuner(ResumableTrainer):
+    """Changes `network` in place, and leaves it at its best epoch on the `held_back` images, which may be its start."""
 
     def __init__(
         self,
-        network: EndToEnd,
-        pixels: Pixels,
-        targets: Tensor,
-        held_back: np.ndarray,
+        encoder: SampledEncoder,
+        network: LinearOnEncoder,
+        supervision: Supervision,
         settings: FineTuningSettings,
-        components: TrainingComponents | None = None,
+        *,
+        seed: int = 0,
+        held_back: HeldBack | None = None,
+        last_epoch: int | None = None,
+        folder: Path | None = None,
+        identity: str = "",
+        handlers: Sequence[Any] = (),
     ) -> None:
-        """`network` and `targets` are on this rank's device; `held_back` is a mask of rows."""
-        self.network, self.pixels, self.targets, self.settings = network, pixels, targets, settings
-        self.components = components or TrainingComponents()
-        self.rows, self.held_back = np.flatnonzero(~held_back), np.flatnonzero(held_back)
-        self.batch_size = min(settings.batch_size or 32, len(self.rows))
-        if self.batch_size < world_size():
-            raise InputError(f"Fine-tuning has {self.batch_size} images a step for {world_size()} ranks. Use fewer.")
-        self.epoch_steps = len(self.rows) // self.batch_size
-        super().__init__(targets.device, settings.epochs, self.epoch_steps)
-        self.best_loss, self.best_epoch = math.inf, 0
-        self._best_weights: dict[str, Tensor] = {}
-        if len(self.held_back):
-            self.add_event_handler(Events.STARTED | Events.EPOCH_COMPLETED, self._validate)
-        self._register_handlers(self.components.handlers)
+        """`network` is built on that of `encoder`, and on this rank's device.
 
-    def run(self, seed: int = 0) -> None:  # type: ignore[override]
-        self.network.linear.requires_grad_(True)
-        self.optimiser = torch.optim.AdamW(parameter_groups(self.network, self.settings), fused=True)
-        self.gradients = Gradients(self.network.parameters(), self._plan())
-        self.data_loader = self._batches(seed)
-        with torch.random.fork_rng([self.state.device] if self.state.device.type == "cuda" else []):
-            torch.manual_seed(seed * world_size() + rank())  # for dropout and Gumbel noise
-            super().run()
-        if self._best_weights:
-            self.network.load_state_dict(self._best_weights)
-        self.network.eval().zero_grad()
-        self.network.linear.requires_grad_(False)
-        if not all(parameter.isfinite().all() for parameter in self.network.parameters()):
-            raise InputError("Fine-tuning diverged. Try a lower --learning_rate.")
+        Args:
+            last_epoch: where to leave the schedule.
+            folder: for the checkpoint and the logs, if there are to be any.
+            identity: of the images and their targets. A checkpoint of others is refused.
+        """
+        self.encoder, self.network, self.settings = encoder, network, settings
+        self.held_back, self.identity = held_back, identity
+        schedule = settings.schedule(len(supervision.pixels))
+        self.step = SupervisedStep(network, supervision, settings.part(SupervisedRecipe), schedule, seed)
+        self.batch_size, self.steps_per_epoch = schedule.batch_size, schedule.steps_per_epoch
+        self.statistics = self.step.statistics
+        self.best_weights: dict[str, Tensor] = {}
+        stopping = StoppingSettings(
+            max_steps=None if last_epoch is None else last_epoch * self.steps_per_epoch,
+            checkpoint_minutes=settings.checkpoint_minutes,
+        )
+        records = [TensorBoardHandler(), LogHandler(), CheckpointHandler()] if folder else []
+        handlers = [ConsoleHandler(), *handlers, *records]
+        super().__init__(supervision.targets.device, schedule.recipe.epochs, folder or Path(), stopping, handlers)
 
-    def _batches(self, seed: int) -> Iterator[Batch]:
-        """This rank's share of each batch. Order and crops do not depend on the number of ranks."""
-        rng, share = np.random.default_rng(seed), my_share(self.batch_size)
-        size, seeds = self.pixels.shape[-1], np.random.default_rng([seed, 1])
-        # No flips, as a label may tell left from right.
-        crops = ViewRecipe(local_views=0, global_area=(self.settings.crop_area, 1.0), flip_probability=0)
-
-        def plan() -> Iterator[tuple[np.ndarray, Tensor, Tensor, Tensor]]:
-            for _ in range(self.settings.epochs):
-                for rows in rng.permutation(self.rows)[: self.epoch_steps * self.batch_size].reshape(
-                    self.epoch_steps, -1
-                ):
-                    views = crops.draw_views(rng, np.ones(len(rows)), size, size)
-                    view_seeds = torch.from_numpy(seeds.integers(2**31, size=len(rows)))
-                    yield rows, views.box[share, 0], views.flip[share, 0], view_seeds[share]
-
-        return prefetched(lambda step: (torch.from_numpy(step[0]), self.pixels[step[0][share]], *step[1:]), plan())
-
-    def _iteration(self, engine: Any, batchdata: Batch) -> StepOutput:  # type: ignore[override]
-        rows, pixels, box, flip = (part.to(self.state.device) for part in batchdata[:-1])
-        images = resized_crops(as_float(pixels), torch.arange(len(box), device=box.device), box, flip, pixels.shape[-1])
-        images = images.clamp_(0, 1) if pixels.dtype == torch.uint8 else images
-        if self.components.augmentation:
-            images = self.components.augmentation(images, batchdata[-1])
-        targets, known = self.targets[rows][my_share(len(rows))], self.targets[rows].isfinite().sum().clamp(min=1)
-
-        def backpropagate(execution: Execution) -> Tensor:
-            losses = []
-            for part, truth in zip(
-                *(each.split(execution.micro_batch_size) for each in (images, targets)), strict=True
-            ):
-                with self.gradients.arithmetic():
-                    logits = self._infer(part)
-                self.gradients.add(loss := cross_entropy(logits, truth).sum() / known)
-                losses.append(loss.detach())
-            return torch.stack(losses).sum()
-
-        loss = sum_over_ranks(self.gradients.gather(backpropagate))
-        for group in self.optimiser.param_groups:
-            group["lr"] = group["peak_rate"] * self._rate_share()
-        self.gradients.apply(self.optimiser, lambda: nn.utils.clip_grad_norm_(self.gradients.parameters, 1.0))
-        return StepOutput({"loss": loss})
-
-    def _infer(self, images: Tensor) -> Tensor:
-        if self.components.inferer is None:
-            return self.network.train()(images)
-        with blaming("train#inferer"):
-            return self.components.inferer(images, self.network.train())
-
-    def _plan(self) -> Execution:
+    def run(self) -> None:  # type: ignore[override]
         device, asked = self.state.device, self.settings.precision
-        precision = fastest_precision(device, self.network) if asked == "auto" else asked
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), self.on_exit:
+            execution = ExecutionSettings(micro_batch_size=self.settings.micro_batch_size, compile=False)
+            self.step.plan(execution, fastest_precision(device, self.network) if asked == "auto" else asked)
+            say(
+                f"Fine-tuning on {self.step.schedule.images:,} images: on {device}, in {self.execution.precision} and "
+                f"micro-batches of {self.execution.micro_batch_size}."
+            )
+            self.fire_event(TrainingEvents.PREPARED)
+            if self.held_back and self.progress.step == 0:
+                self.progress.at_start = self._validate()
+            self.train()
+        self.network.load_state_dict(self.best_weights, strict=False)
+        self.step.release()
+        if not all(parameter.isfinite().all() for parameter in self.network.parameters()):
+            raise InputError("Fine-tuning diverged. Try a lower --learning_rate, in a new output_dir.")
 
-        def forward(images: int) -> None:
-            with Arithmetic(precision, device)():
-                self.network.train()(torch.zeros(images, *self.pixels.shape, device=device))
+    @property
+    def best_epoch(self) -> int:
+        """The first with the lowest held-back loss; the last if nothing is held back."""
+        return self._losses.index(min(self._losses)) if self._losses else len(self.progress.epochs)
 
-        settings = ExecutionSettings(micro_batch_size=self.settings.micro_batch_size, compile=False)
-        images = len(range(self.batch_size)[my_share(self.batch_size)])
-        execution = plan_execution(settings, device, precision, images, activation_bytes(forward, device))
-        say(f"Fine-tuning on {device}, in {precision} and micro-batches of {execution.micro_batch_size}.")
-        return execution
+    @property
+    def last_step(self) -> int:
+        if len(self._losses) > self.best_epoch + self.settings.patience:
+            return self.progress.step
+        return super().last_step
 
-    def _rate_share(self) -> float:
-        steps = self.settings.epochs * self.epoch_steps
-        return min(self.state.iteration / (_WARMUP_SHARE * steps), cosine(1, 0, (self.state.iteration - 1) / steps))
+    @property
+    def execution(self) -> Execution:
+        return self.step.gradients.execution
 
-    def _validate(self) -> None:
-        device = self.state.device
-        run = computing_in(self.network.encoder.precision_on(device), device, self.network.eval())
-        logits = map_images(run, self.pixels.select(self.held_back), device)
-        loss = on_main_rank(lambda: _calibrated_loss(logits, self.targets[self.held_back].cpu()))
-        say(f"Fine-tuning, epoch {self.state.epoch} of {self.settings.epochs}: held-back NLL {loss:.4f}")
-        self.state.metrics["held_back_nll"] = loss
-        if loss < self.best_loss:
-            self.best_loss, self.best_epoch = loss, self.state.epoch
-            self._best_weights = deepcopy(self.network.state_dict())
-        elif self.state.epoch - self.best_epoch >= self.settings.patience:
-            self.terminate()
+    def batches(self, steps: range) -> Iterator[SupervisedBatch]:
+        return prefetched(self.step.batch, steps)
 
+    def take_step(self, step: int, batch: SupervisedBatch) -> Tensor:
+        return self.step(step, batch, lambda: self.fire_event(TrainingEvents.MICRO_BATCH_COMPLETED))
 
-def parameter_groups(network: EndToEnd, settings: FineTuningSettings) -> list[dict[str, Any]]:
-    """The head and the last layer learn at the full rate, and each layer below at `layer_decay` times the one above."""
-    layers, groups = reversed(network.encoder.network.layers()), defaultdict(list)
-    levels = {parameter: level for level, layer in enumerate(layers) for parameter in layer}
-    for name, parameter in network.named_parameters():
-        groups[levels.get(parameter, 0), name.endswith("weight") and parameter.ndim > 1].append(parameter)
-    rate = settings.learning_rate or 2e-5
-    return [
-        {
-            "params": members,
-            "peak_rate": rate * settings.layer_decay**level,
-            "weight_decay": settings.weight_decay * decays,
-        }
-        for (level, decays), members in groups.items()
-    ]
+    def epoch_facts(self, means: Mapping[str, float]) -> dict[str, Any]:
+        return self.step.epoch_facts(len(self.progress.epochs) - 1) | (self._validate() if self.held_back else {})
+
+    def checkpoint(self) -> dict[str, Any]:
+        """That of a finished fit holds one copy of the weights: an evaluation keeps many."""
+        content: dict[str, Any] = self.step.state_dict() | {"images": self.identity, "best": self.best_weights}
+        if self.progress.step < self.last_step:
+            return content
+        return content | {"student": content["student"] | self.best_weights, "optimiser": {}, "best": {}}
+
+    def restore(self, checkpoint: Mapping[str, Any], path: Path) -> None:
+        if checkpoint["images"] != self.identity:
+            raise InputError(
+                f"The images or labels are no longer those on which {path} was trained. Restore them, or delete "
+                f"{path.parents[1]} to start again."
+            )
+        self.step.restore(checkpoint, path)
+        self.best_weights = checkpoint["best"]
+
+    @property
+    def _losses(self) -> list[float]:
+        records = (self.progress.at_start, *self.progress.epochs)
+        return [record[_HELD_BACK_NLL] for record in records if _HELD_BACK_NLL in record]
+
+    @torch.no_grad()
+    def _validate(self) -> dict[str, float]:
+        assert self.held_back is not None
+        device, targets = self.state.device, self.held_back.targets.cpu()
+        (features,) = uncached_features([self.encoder], self.held_back.pixels, device, with_passes=False)
+        logits = self.network.read(features[:, 0].to(device))[:, : targets.shape[1]].cpu()
+        loss = on_main_rank(lambda: _calibrated_loss(logits, targets)) if logits.isfinite().all() else math.inf
+        if loss < min(self._losses, default=math.inf):
+            weights = self.network.state_dict()
+            self.best_weights = {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
+        return {_HELD_BACK_NLL: loss}
 
 
 def _calibrated_loss(logits: Tensor, targets: Tensor) -> float:

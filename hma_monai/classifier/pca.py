@@ -42,7 +42,7 @@ class FeaturePCA(nn.Module):
         self.inverse_scale.copy_(1 / scale)
         width = len(mean)
         count = min(AXES, width // 2, patients // PATIENTS_PER_STATISTIC - 1)
-        self.axes[:, :count] = _main_axes((features - mean) / scale, count)
+        self.axes[:, :count] = main_axes((features - mean) / scale, count)
         variances = self(features).mean(0)
         variances[-1] /= width - count
         self.variances.copy_(variances.clamp(min=1e-6))
@@ -55,7 +55,7 @@ class FeaturePCA(nn.Module):
         return torch.cat([along**2, (rest**2).sum(1, keepdim=True)], 1)
 
 
-def _main_axes(centred: Tensor, count: int) -> Tensor:
+def main_axes(centred: Tensor, count: int) -> Tensor:
     """(width, count): the first principal axes, by randomised SVD."""
     with torch.random.fork_rng([centred.device] if centred.is_cuda else []):
         torch.manual_seed(0)

@@ -35,7 +35,7 @@ def claiming_output(
     """
     record = {
         "kind": kind,
-        "settings": settings.model_dump(mode="json", exclude=set(settings.incidental)),
+        "settings": settings.model_dump(mode="json", exclude=set(settings.incidental | settings.idle_keys)),
         "inputs": json.loads(json.dumps(inputs)),
         "writes": list(writes),
         "hma_monai_version": __version__,

@@ -164,6 +164,11 @@ class RunSettings(Settings):
         return device
 
     @property
+    def idle_keys(self) -> frozenset[str]:
+        """Those that this run does not read, so that a change of their defaults leaves it the same run."""
+        return frozenset()
+
+    @property
     def trains_encoder(self) -> bool:
         return False
 

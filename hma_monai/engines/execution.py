@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from ..core.distributed import say
+from ..core.distributed import say, world_size
 from ..core.errors import InputError
 from ..core.memory import keep_freed_memory
 from ..networks.precision import Precision, PrecisionSettings
@@ -39,17 +39,48 @@ class Execution:
     micro_batch_size: int
     group_size: int
     """A micro-batch is a whole number of groups of this many images."""
+    group_key: str = "contrast_group"
+    """The key that sets `group_size`."""
     is_oversized: bool
     """Whether one group is more than the user asked for, or than the memory is likely to hold."""
+
+    def compiled(self, network: nn.Module) -> Callable[..., Any]:
+        """`network`, which is compiled at its first call if that is asked for."""
+        if not self.compile:
+            return network
+        torch.compiler.reset()  # torch keeps only eight graphs of a function, and a study trains more networks
+        mode = "reduce-overhead" if self.cuda_graphs else None
+        return torch.compile(network, fullgraph=True, dynamic=False, mode=mode)
 
     def with_smaller_micro_batches(self) -> Self:
         """After running out of memory."""
         if self.micro_batch_size <= self.group_size:
-            remedy = "a smaller --contrast_group" if self.group_size > 1 else "a smaller --image_size or encoder"
+            remedy = f"a smaller --{self.group_key}" if self.group_size > 1 else "a smaller --image_size or encoder"
             raise InputError(f"{self.device} cannot hold {self.group_size} image(s). Start a run with {remedy}.")
         size = self.micro_batch_size // self.group_size // 2 * self.group_size
         say(f"{self.device} ran out of memory. Going on in micro-batches of {size}; the batch stays as it is.")
         return replace(self, micro_batch_size=size)
+
+
+def equal_groups(batch_size: int, wanted: int, key: str) -> int:
+    """The size of the groups that a batch is cut into: `wanted`, which the `key` gave, or a size near it that fits."""
+    for size in range(wanted, (wanted - 1) // 2, -1):
+        if size > 1 and batch_size % size == 0:
+            return size
+    if batch_size < 2 * wanted:
+        return batch_size
+    raise InputError(
+        f"A batch of {batch_size} images cannot be cut into equal groups of about '{key}' ({wanted}). "
+        f"Try --batch_size {batch_size // wanted * wanted}."
+    )
+
+
+def require_a_group_for_each_rank(batch_size: int, group_size: int, key: str) -> None:
+    if batch_size < group_size * world_size():
+        other_way = f", or a smaller --{key} than {group_size}" if group_size > 1 else ""
+        raise InputError(
+            f"A batch of {batch_size} images cannot be shared by {world_size()} ranks. Use fewer ranks{other_way}."
+        )
 
 
 def plan_execution(

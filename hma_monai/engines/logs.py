@@ -15,7 +15,12 @@ from .resumable import ResumableTrainer, TrainingEvents
 
 LOG = "log.jsonl"
 _STEPS_BETWEEN_POINTS = 20  # reading a step's statistics makes the host wait for the GPU
-_SHOWN = {"loss": ".3f", "contrast_loss": ".3f", "knn_auroc": ".3f", "feature_rank": ".1f", "images_per_second": ",.1f"}
+_SHOWN = {
+    **dict.fromkeys(("loss", "contrast_loss", "knn_auroc"), ".3f"),
+    "held_back_nll": ".4f",
+    "feature_rank": ".1f",
+    "images_per_second": ",.1f",
+}
 
 
 class ConsoleHandler:

@@ -18,11 +18,14 @@ from .trainer import Engine, StepOutput
 _STEPS_BETWEEN_NAN_CHECKS = 20  # a check makes the host wait for the GPU
 
 
-class StoppingSettings(Settings):
-    max_steps: NonNegativeInt | None = None
-    """Stop after this step of the schedule, with a bundle and a checkpoint. 0 stores the starting weights."""
+class CheckpointSettings(Settings):
     checkpoint_minutes: NonNegativeFloat = 10
     """The longest time between two checkpoints."""
+
+
+class StoppingSettings(CheckpointSettings):
+    max_steps: NonNegativeInt | None = None
+    """Stop after this step of the schedule, with a bundle and a checkpoint. 0 stores the starting weights."""
 
 
 class TrainingEvents(EventEnum):

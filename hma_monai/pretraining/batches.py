@@ -15,6 +15,7 @@ from pydantic import Field
 from torch import Tensor
 
 from ..core.distributed import my_share
+from ..core.settings import Settings
 from ..data.cache import Pixels
 from ..networks.architecture import Architecture
 from ..networks.masks import ForwardMasks, head_scale
@@ -23,11 +24,18 @@ from .mask_schedule import Mask, MaskRecipe, draw_masks
 from .schedules import Schedule
 
 
-class Draws(ViewRecipe, MaskRecipe, Architecture):
-    """What decides a step's views, head masks and dropped branches."""
-
+class DropPath(Settings):
     drop_path: float = Field(0.1, ge=0, lt=1)
     """A ViT student's stochastic depth in the last block; it rises from 0 in the first."""
+
+    def draw_branches(self, rng: np.random.Generator, images: int, depth: int, views: int) -> Tensor:
+        """(images, depth, 2, views): 0 for a branch that is dropped, and for the others what makes up for those."""
+        keep = 1 - np.linspace(0, self.drop_path, depth)[:, None, None]
+        return torch.from_numpy((rng.random((images, depth, 2, views)) < keep) / keep).float()
+
+
+class Draws(DropPath, ViewRecipe, MaskRecipe, Architecture):
+    """What decides a step's views, head masks and dropped branches."""
 
 
 class Stream(IntEnum):
@@ -97,14 +105,13 @@ class StepBatches:
         epoch, position = divmod(step, self.schedule.steps_per_epoch)
         rows, mine = self.order(epoch)[position * size : (position + 1) * size], self.mine
         views = settings.draw_views(Stream.VIEWS.rng(self.seed, step), self.pixels.aspects[rows], side, side)
-        keep = 1 - np.linspace(0, settings.drop_path, settings.depth)[:, None, None]
-        kept = Stream.DROP_PATH.rng(self.seed, step).random((size, settings.depth, 2, settings.views)) < keep
+        branches = settings.draw_branches(Stream.DROP_PATH.rng(self.seed, step), size, settings.depth, settings.views)
         seeds = Stream.AUGMENTATION.rng(self.seed, step).integers(2**31, size=(size, settings.views))
         return Batch(
             images=self.pixels[rows[mine]],
             views=views.select(mine),
             head_scale=head_scale(settings, self.masks(epoch)[position]),
-            branch_scale=torch.from_numpy(kept[mine] / keep).float(),
+            branch_scale=branches[mine],
             view_seeds=torch.from_numpy(seeds[mine]),
         )
 

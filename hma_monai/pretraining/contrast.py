@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
-from ..core.errors import InputError
 from ..core.settings import Settings
+from ..engines.execution import equal_groups
 from ..networks.linear import Linear
 from ..networks.vit import initialise_linear
 from ..transforms.views import GLOBAL_VIEWS
@@ -27,18 +27,7 @@ class ContrastSettings(Settings):
 
     def group_size(self, batch_size: int) -> int:
         """Images that must pass through the networks together: `contrast_group`, or a size near it that fits."""
-        if not self.contrast_weight:
-            return 1
-        wanted = self.contrast_group
-        for size in range(wanted, (wanted - 1) // 2, -1):
-            if size > 1 and batch_size % size == 0:
-                return size
-        if batch_size < 2 * wanted:
-            return batch_size
-        raise InputError(
-            f"A batch of {batch_size} images cannot be cut into equal groups of about 'contrast_group' ({wanted}). "
-            f"Try --batch_size {batch_size // wanted * wanted}."
-        )
+        return equal_groups(batch_size, self.contrast_group, "contrast_group") if self.contrast_weight else 1
 
 
 class Contrast(nn.Module):

@@ -49,7 +49,7 @@ class PretrainingData:
         first = first_image(self.pipeline.preparer(image_size), paths) if self.pipeline.transform else None
         if first is not None and not -_OVERSHOOT < first.min() <= first.max() < 1 + _OVERSHOOT:
             raise InputError(
-                f"DINO's views are made of pixels in [0, 1], but 'preprocessing' gives [{first.min():.3g}, "
+                f"The views are made of pixels in [0, 1], but 'preprocessing' gives [{first.min():.3g}, "
                 f"{first.max():.3g}]. The network normalises them itself."
             )
 

@@ -16,9 +16,9 @@ from ..metrics.scores import auroc
 from ..networks.batches import map_images
 from ..networks.knn import knn_probabilities
 from ..networks.precision import computing_in
+from .base import Pretrainer
 from .batches import Stream
 from .loss import entropy
-from .trainer import DinoTrainer
 
 ALARMS = {
     "uniform_collapse": "the teacher spreads every image alike over many prototypes. Try a lower "
@@ -28,11 +28,10 @@ ALARMS = {
 }
 _FOLDS = 5
 _LEAST_INFORMATION = 0.02  # nats; healthy short runs on chest X-rays have 0.1 or more
-_GRACE_STEPS = 100  # a new network gives all images nearly the same output, however short its warm-up
 
 
 class MonitorHandler:
-    def attach(self, trainer: DinoTrainer) -> None:
+    def attach(self, trainer: Pretrainer) -> None:
         self.trainer = trainer
         trainer.add_event_handler(Events.STARTED, self._at_start)
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._after_epoch)
@@ -45,19 +44,18 @@ class MonitorHandler:
         trainer = self.trainer
         record = trainer.progress.epochs[-1]
         trainer.add_to_record(self._measure())
-        is_warm = record["step"] - trainer.schedule.steps_per_epoch >= max(trainer.schedule.warmup_steps, _GRACE_STEPS)
-        record["alarms"] = collapse_alarms(record, trainer.settings.prototypes) if is_warm else []
+        record["alarms"] = trainer.alarms(record)
         for name in record["alarms"]:
             say(f"ALARM {name} in epoch {record['epoch']}: {ALARMS[name]}.")
 
     def _measure(self) -> dict[str, float]:
-        settings, dataset, teacher = self.trainer.settings, self.trainer.dataset, self.trainer.dino.teacher_backbone
+        settings, dataset, backbone = self.trainer.settings, self.trainer.dataset, self.trainer.backbone.eval()
         if not settings.monitor_images:
             return {}
         rows = np.sort(Stream.MONITOR.rng(settings.seed).permutation(len(dataset))[: settings.monitor_images])
 
         def embed(images: Tensor) -> Tensor:
-            return teacher(F.interpolate(images, settings.image_size, mode="bilinear", antialias=True))
+            return backbone(F.interpolate(images, settings.image_size, mode="bilinear", antialias=True))
 
         device = self.trainer.state.device
         run = computing_in(self.trainer.execution.precision, device, embed)

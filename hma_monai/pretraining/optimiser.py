@@ -1,6 +1,7 @@
 """AdamW as DINO uses it."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,10 @@ _POSITIONS = (".pos_embed", ".position_embeddings", ".position_embedding.weight"
 
 
 class DinoOptimiser:
-    def __init__(self, student: nn.Module, schedule: Schedule) -> None:
+    def __init__(
+        self, student: nn.Module, schedule: Schedule, shares: Mapping[nn.Parameter, float] | None = None
+    ) -> None:
+        """`shares` of the learning rate are for layer decay."""
         self.schedule = schedule
         named = {name: parameter for name, parameter in student.named_parameters() if parameter.requires_grad}
         self.parameters = list(named.values())
@@ -19,7 +23,7 @@ class DinoOptimiser:
         for name, parameter in named.items():
             part = "prototypes" if name == "head.prototypes" else name.partition(".")[0]
             factor = schedule.recipe.position_rate_factor if name.endswith(_POSITIONS) else 1.0
-            groups[part, parameter.ndim > 1, factor].append(parameter)
+            groups[part, parameter.ndim > 1, factor, (shares or {}).get(parameter, 1.0)].append(parameter)
         self.adamw = torch.optim.AdamW([{"params": members} for members in groups.values()], fused=True)
         self.kinds = list(groups)
 
@@ -28,8 +32,8 @@ class DinoOptimiser:
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         norms = torch.stack(torch._foreach_norm(gradients))
         torch._foreach_mul_(gradients, (self.schedule.recipe.clip_norm / (norms + 1e-6)).clamp(max=1).unbind())
-        for group, (part, decays, factor) in zip(self.adamw.param_groups, self.kinds, strict=True):
-            group["lr"] = factor * self.schedule.part_learning_rate(part, step)
+        for group, (part, decays, factor, share) in zip(self.adamw.param_groups, self.kinds, strict=True):
+            group["lr"] = share * factor * self.schedule.part_learning_rate(part, step)
             group["weight_decay"] = self.schedule.weight_decay(step) / factor if decays else 0.0  # AdamW decays by lr
             if group["lr"] == 0:  # frozen: Adam's moments must not move either
                 for parameter in group["params"]:

@@ -36,10 +36,7 @@ class DinoStep:
         self.multi_crop, self.augmentation = MultiCropd(recipe=views), augmentation
         self.gradients = Gradients(dino.student.parameters(), execution)
         self.optimiser = DinoOptimiser(dino.student, schedule)
-        if execution.compile:
-            torch.compiler.reset()  # torch keeps only eight graphs of a function, and a study trains more networks
-            mode = "reduce-overhead" if execution.cuda_graphs else None
-            self._compiled = torch.compile(dino, fullgraph=True, dynamic=False, mode=mode)
+        self._compiled = execution.compiled(dino)
 
     def __call__(self, step: int, batch: Batch, after_micro_batch: Callable[[], None] = lambda: None) -> Tensor:
         """Learn from this rank's `batch`, and return the statistics of all ranks', without waiting for the device."""

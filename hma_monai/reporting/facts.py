@@ -49,7 +49,7 @@ def label_facts(labels: Sequence[str], policy: TablePolicy) -> dict[str, str]:
 
 def training_facts(training: Manifest, backbones: Backbones, settings: FitSettings, seed: int) -> dict[str, str]:
     held_out = (
-        f"one in {settings.folds} training patients, held back"
+        f"one in {settings.folds} training patients, held back from {'a first fit' if settings.refit else 'training'}"
         if settings.head == "fine_tune"
         else f"out-of-fold predictions, in {settings.folds} folds of training patients"
     )
@@ -66,6 +66,12 @@ def training_facts(training: Manifest, backbones: Backbones, settings: FitSettin
         "Trained in": " and ".join(dict.fromkeys(encoder.precision for encoder in backbones.encoders)),
         "Seed": str(seed),
     }
+    if settings.head == "fine_tune":
+        others = (
+            "the table's other labels" if settings.auxiliary_labels is None else ", ".join(settings.auxiliary_labels)
+        )
+        masked = any(settings.masked(encoder.network) for encoder in backbones.encoders)
+        facts["Fine-tuning"] = f"{'with' if masked else 'without'} head masks; auxiliary targets: {others or 'none'}"
     if backbones.preprocessing.transform:
         facts["Preprocessing"] = backbones.preprocessing.describe()
     if len(backbones.encoders) > 1:

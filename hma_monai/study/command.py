@@ -33,7 +33,7 @@ def study(file: str | Path, output_dir: str | Path | None = None, dry_run: bool 
     """Pretrain and evaluate each method with each seed, and compare them. The same command continues a study.
 
     Args:
-        file: a study file, or a shipped one by name: phantoms, small_chest, small_fundus, chexpert or eyepacs.
+        file: a study file, or a shipped one by name, such as phantoms, vit_s_chest, small_fundus or chexpert.
         output_dir: where the runs, tables and report go; by default runs/NAME.
         dry_run: check every run's keys and list the runs, but start none and write nothing.
         overrides: any key of the study file, such as --dataset_dir, --ood_dirs, --seeds 0,1 or --only hma.

@@ -31,7 +31,7 @@ def fingerprints(evaluations: Sequence[Run]) -> list[str]:
         settings = run.settings
         if (task := (settings.labels, settings.unit, settings.cross_validate)) not in data:
             data[task] = _read_data(run)
-        keys = settings.model_dump(mode="json", exclude=settings.incidental | _LOCATIONS)
+        keys = settings.model_dump(mode="json", exclude=settings.incidental | settings.idle_keys | _LOCATIONS)
         backbones = [_recipe(member) for member in run.needs] or (backbones_for(settings.backbone, settings).hashes)
         hashes.append(fingerprint(keys, data[task], backbones))
     return hashes
@@ -45,4 +45,4 @@ def _read_data(run: Run) -> list[tuple[str, str]]:
 def _recipe(run: Run) -> dict[str, object]:
     settings = run.settings
     start = (weights := starting_point(settings).weights) and weights.sha256
-    return settings.model_dump(mode="json", exclude=settings.incidental - {"max_steps"}) | {"start": start}
+    return settings.model_dump(mode="json", exclude=settings.incidental - {"max_steps", "teacher"}) | {"start": start}

@@ -12,13 +12,14 @@ from ..reporting.page import FIGURES, REPORT, Section, Table, write_page
 from ..reporting.resamples import read_resamples
 from ..reporting.wording import counted
 from .comparison import SCORE, differences, summarise
+from .error_detection import error_detection
 from .layouts import LAYOUTS, radar_spokes
 from .plan import Run
 from .radar import radar_charts
 from .settings import Study
 from .tables import write_table
 
-STUDY_FILES = ("runs.csv", "summary.csv", "differences.csv", "tables", FIGURES, REPORT)
+STUDY_FILES = ("runs.csv", "summary.csv", "differences.csv", "error_detection.csv", "tables", FIGURES, REPORT)
 _READING = (
     "A cell is the mean ± standard deviation over seeds, and the best of a column is bold. Δ is the method minus its "
     "baseline, with two 95% intervals. The one in round brackets resamples the same test patients for both, and "
@@ -47,6 +48,7 @@ def write_results(study: Study, finished: Sequence[Run], planned: int) -> list[T
     write_csv(folder / "runs.csv", reported[["method", "seed", *SCORE, "value", "n_labels"]])
     write_csv(folder / "summary.csv", summary.drop(columns=["estimate", "pairing"]))
     write_csv(folder / "differences.csv", gaps)
+    write_csv(folder / "error_detection.csv", error_detection(finished))
     titles = {name: study.title_of(name) for name in summary["method"].unique()}
     written = [write_table(folder / "tables", layout, summary, gaps, titles) for layout in LAYOUTS[study.modality]]
     tables = [table for table in written if table]

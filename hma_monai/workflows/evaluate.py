@@ -12,6 +12,7 @@ from pydantic import Field, PositiveInt, model_validator
 
 from ..classifier.backbones import Backbones, BackboneSettings
 from ..classifier.features import extract_features
+from ..classifier.fine_tuning import FOLDER, keeping_checkpoints
 from ..classifier.learner import FitSettings
 from ..classifier.model import TITLES, Model
 from ..classifier.results import label_of_each, scored
@@ -35,6 +36,7 @@ from ..reporting.comparison import short_names
 from ..reporting.console import headline
 from ..reporting.evaluation import EVALUATION_FILES, write_evaluation
 from ..reporting.facts import label_facts, new_site_note, provenance_notes, training_facts
+from ..reporting.wording import counted
 from .datasets import load_for_scoring, load_labelled, load_with_labels, require_labelled, table_notes
 from .experiment import Experiment, in_folds
 from .leakage import is_own, unseen_images
@@ -115,7 +117,11 @@ class ClassifierEvaluator:
         def experiment(encoders: Backbones, elsewhere: Sequence[Manifest]) -> Experiment:
             return Experiment(dataset, elsewhere, encoders, settings, components, bool(settings.cross_validate))
 
-        with self._claim([dataset, *others], weights | config_record(settings)):
+        with (
+            self._claim([dataset, *others], weights | config_record(settings)),
+            keeping_checkpoints(settings.output_dir),
+        ):
+            self._announce_fits([backbones, *rivals.values()], transfer, bool(others))
             self.notes += table_notes([dataset, *others])
             main = experiment(backbones, others)
             self.notes += mixed_class_notes([dataset, *others], main.learner.task.unit)
@@ -144,6 +150,17 @@ class ClassifierEvaluator:
                 )
             keys = settings.model_dump() | backbones.preprocessing.model_dump()
             return self._write(results, facts, hashes, keys, compared)
+
+    def _announce_fits(self, compared: Sequence[Backbones], transfer: Backbones | None, elsewhere: bool) -> None:
+        settings = self.settings
+        folds, subsets = settings.cross_validate or 1, len(set(settings.label_fractions)) * settings.repeats
+        each = folds * (1 + subsets) + (elsewhere and folds > 1)
+        fits = [(each, one) for one in compared] + ([(folds, transfer)] if transfer else [])
+        say(f"This evaluation makes {counted(sum(count for count, _ in fits), 'fit')}.")
+        if settings.head == "fine_tune":
+            runs = sum(count * len(one.encoders) for count, one in fits) * (1 + settings.refit)
+            fewer = ' For fewer, add --label_fractions "[]".' if subsets else ""
+            say(f"They fine-tune an encoder up to {counted(runs, 'time')}, for {settings.epochs} epochs.{fewer}")
 
     def _all_settings(self, experiment: Experiment) -> list[Predictions]:
         results = experiment.with_all_labels()
@@ -196,7 +213,7 @@ class ClassifierEvaluator:
 
     def _claim(self, datasets: Sequence[Manifest], weights: dict[str, Any]) -> AbstractContextManager[None]:
         inputs = {"data": [dataset.fingerprint() for dataset in datasets]} | weights
-        return claiming_output(self.settings, "evaluation", inputs, [*EVALUATION_FILES, SPLITS, SKIPPED])
+        return claiming_output(self.settings, "evaluation", inputs, [*EVALUATION_FILES, SPLITS, SKIPPED, FOLDER])
 
     def _write(
         self,

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from ..classifier.auxiliary import auxiliary_targets
 from ..classifier.backbones import Backbones, BackboneSettings, has_own_network, load_backbones
-from ..classifier.fine_tuning import TrainingComponents
+from ..classifier.fine_tuning import FOLDER, FineTuningRecipe, TrainingComponents, keeping_checkpoints
 from ..classifier.image_set import ImageSet
 from ..classifier.learner import Fit, FitSettings, Learner
 from ..classifier.model import TITLES, Model
@@ -21,6 +22,7 @@ from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
 from ..core.runs import SKIPPED, SPLITS, claiming_output
 from ..core.settings import RunSettings
+from ..data.datasets import load_manifest
 from ..data.manifest import Manifest
 from ..data.policy import TablePolicy
 from ..data.records import left_out_notes, write_skipped, write_splits
@@ -45,7 +47,12 @@ Scores = dict[str, dict[str, dict[str, str]]]
 class TrainingSettings(UnitSettings, FitSettings, BackboneSettings, MetricSettings, DataSettings):
     """The keys of `train.json`."""
 
+    incidental: ClassVar[frozenset[str]] = DataSettings.incidental | {"checkpoint_minutes", "micro_batch_size"}
     component_ids: ClassVar[tuple[str, ...]] = ("network_def", "preprocessing", *_FOR_FINE_TUNING, "train#handlers")
+
+    @property
+    def idle_keys(self) -> frozenset[str]:
+        return frozenset(() if self.trains_encoder else FineTuningRecipe.model_fields)
 
     @property
     def trains_encoder(self) -> bool:
@@ -66,8 +73,8 @@ class ClassifierTrainer:
         select_device(settings.device)
         components, backbones = training_components(settings), backbones_for(settings.backbone, settings)
         inputs = {"data": dataset.fingerprint(), "backbones": backbones.identity(), **config_record(settings)}
-        writes = [*stored.BUNDLE_FILES, *EVALUATION_FILES, SPLITS, SKIPPED, *RECORDS]
-        with claiming_output(settings, "classifier training", inputs, writes):
+        writes = [*stored.BUNDLE_FILES, *EVALUATION_FILES, SPLITS, SKIPPED, *RECORDS, FOLDER]
+        with claiming_output(settings, "classifier training", inputs, writes), keeping_checkpoints(folder):
             images = load_splits(dataset, backbones, settings)
             training, test = images.split("train"), images.split("test")
             learner = learner_for(backbones, training, settings, components)
@@ -134,11 +141,17 @@ def learner_for(
         select_device(settings.device),
         task_of(training.manifest, settings),
     )
-    return Learner(backbones.encoders, training, keys, device, settings.cache_dir, components, task)
+    auxiliary = None
+    if settings.head == "fine_tune" and settings.auxiliary_labels != ():
+        table = load_manifest(settings.dataset_dir, settings.part(TablePolicy), settings.cache_dir)
+        auxiliary = auxiliary_targets(table, training.manifest, settings.auxiliary_labels)
+    return Learner(backbones.encoders, training, keys, device, settings.cache_dir, components, task, auxiliary)
 
 
 def backbones_for(sources: Sequence[str], settings: TrainingSettings) -> Backbones:
     keys = settings.part(BackboneSettings)
+    if keys.sample_masks is None:  # a network that is trained with masks can be sampled with them
+        keys = keys.model_copy(update={"sample_masks": settings.head_masks or None})
     return load_backbones(sources, keys, settings.ensemble, settings.seed, settings.bundle_config)
 
 
@@ -154,6 +167,7 @@ def training_components(settings: TrainingSettings) -> TrainingComponents:
         augmentation=augmentation_in(config),
         inferer=config.build_changed("train#inferer", SIMPLE_INFERER),
         handlers=config.handlers("train#handlers"),
+        output_dir=settings.output_dir,
     )
 
 

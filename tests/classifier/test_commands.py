@@ -115,7 +115,7 @@ def test_torchrun_gives_the_figures_of_one_process(checkout, run_chest, edited, 
     site = edited(lambda rows: rows.head(239).assign(split=np.where(np.arange(239) < 138, "train", "test")))
     keys = keys | {"dataset_dir": str(site), "backbone": str(tiny_backbone(attention="hma")), "labels": "Cardiomegaly"}
     if "fine_tune" in command:
-        keys |= {"head": "fine_tune", "batch_size": 15, "learning_rate": 3e-4, "penalty": 3000}
+        keys |= {"head": "fine_tune", "batch_size": 15, "norm_group": 5, "learning_rate": 3e-4, "penalty": 300000}
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", str(ranks), "--rdzv_backend", "c10d"]
     launcher += ["--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"]
     flags = [word for key, value in keys.items() for word in (f"--{key}", str(value))]

@@ -65,6 +65,9 @@ def run(data, backbones, tiny_encoder, tmp_path_factory):
             return keys
         if config == "inference":
             return keys | {"backbone" if bundle == PRETRAINING else "model": model(bundle)}
+        if config == "distill":
+            networks = {"init_weights": backbones[modality, 0], "teacher": backbones[modality, 1]}
+            return keys | networks | dict(image_size=16, epochs=1, learning_rate=0.5, monitor_images=0)
         if bundle == PRETRAINING:
             return keys | TINY_PRETRAINING
         keys |= {"backbone": backbones[modality, 0], "report": False, "bootstrap_resamples": 20}
@@ -77,11 +80,12 @@ def run(data, backbones, tiny_encoder, tmp_path_factory):
     def run(bundle, config, overlay=None, **keys):
         folder = tmp_path_factory.mktemp("run")
         keys = usual_keys(bundle, config) | {"output_dir": str(folder / "out")} | keys
+        configs = ["train", config] if config == "distill" else [config]
         if overlay is None:
-            run_bundle(bundle, config, **keys)
+            run_bundle(bundle, configs, **keys)
         else:
             (folder / "overlay.json").write_text(json.dumps(overlay))
-            run_bundle(bundle, [config, folder / "overlay.json"], **keys)
+            run_bundle(bundle, [*configs, folder / "overlay.json"], **keys)
         return Path(keys["output_dir"])
 
     run.model, run.config = model, lambda bundle, config: json.loads(config_path(bundle, config).read_text())

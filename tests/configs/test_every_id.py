@@ -76,7 +76,7 @@ def ids_of(path):
 
 def base_of(path):
     """An overlay's ids are tried on the config that it is for."""
-    return path.stem.rpartition("_")[2] if path.stem.endswith(("evaluate", "inference")) else "train"
+    return path.stem.rpartition("_")[2] if path.stem.endswith(("evaluate", "inference", "distill")) else "train"
 
 
 CASES = sorted({(path.parts[-3], base_of(path), name) for path in CONFIGS for name in ids_of(path)})
@@ -104,6 +104,10 @@ def changes(run, data, backbones, tiny_encoder):
                 return [str(data[modality, "elsewhere"])], {"labels": None}
             case "backbone" | "transfer_backbone" | "compare":
                 return backbones[modality, 1], {}
+            case "teacher":
+                return backbones[modality, 0], {}
+            case "train#inferer" if config == "distill":
+                return VALUES[name], {}
             case "init_weights":
                 return backbones[modality, 1], {}
             case "model" if is_inference:
@@ -201,7 +205,9 @@ COMPONENTS = ("network_def", "preprocessing", "inferer", "postprocessing", "hand
 
 
 @pytest.mark.parametrize("name", [*COMPONENTS, *(f"train#{name}" for name in COMPONENTS), "validate"])
-@pytest.mark.parametrize(("bundle", "config"), sorted({case[:2] for case in CASES if "fundus" not in case[0]}))
+@pytest.mark.parametrize(
+    ("bundle", "config"), sorted({case[:2] for case in CASES if "fundus" not in case[0] and case[1] != "distill"})
+)
 def test_a_component_that_does_not_exist_never_runs(bundle, config, name, run):
     value = {"_target_": "DoesNotExist"}
     if "#" in name and "train" not in run.config(bundle, config):

@@ -16,7 +16,7 @@ def test_every_job_keeps_to_one_device_and_agrees_with_the_cpu(tiny_encoder, tmp
     subprocess.run([sys.executable, HERE / "check_simulated.py", tmp_path, tiny_encoder()], check=True)
     results = json.loads((tmp_path / "results.json").read_text())
     assert [(card, *row) for card, result in results.items() for row in result["rows"] if row[1] != "ok"] == []
-    assert {card: len(result["rows"]) for card, result in results.items()} == {"bf16": 24, "fp16": 5, "mps": 6}
+    assert {card: len(result["rows"]) for card, result in results.items()} == {"bf16": 25, "fp16": 5, "mps": 6}
     assert {card: result["products"] for card, result in results.items()} == {
         "bf16": ["torch.bfloat16", "torch.float32"],
         "fp16": ["torch.float16", "torch.float32"],

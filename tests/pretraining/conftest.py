@@ -43,6 +43,11 @@ class Run:
 
 
 @pytest.fixture(scope="session")
+def run_type():
+    return Run
+
+
+@pytest.fixture(scope="session")
 def tiny_keys(chest_phantoms):
     return TINY | {"dataset_dir": str(chest_phantoms)}
 

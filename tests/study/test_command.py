@@ -71,6 +71,8 @@ def test_two_methods_by_two_seeds_then_resumed_then_extended(tmp_path, started, 
     ]
     assert list(pd.read_csv(out / "tables" / "6.1_id_auroc.csv")["method"]) == ["baseline", "HMA", "both", "fixed"]
     assert list(pd.read_csv(out / "tables" / "6.5_transfer_auroc.csv")["baseline"]) == ["baseline"]
+    errors = pd.read_csv(out / "error_detection.csv").query("method == 'hma'")
+    assert len(errors) == 4 and errors["entropy"].between(0, 1).all()
     assert "HMA" in (out / "figures" / "radar.svg").read_text()
     assert "synthetic" in (out / "report.html").read_text()
 
@@ -171,6 +173,15 @@ def test_the_small_studies_differ_from_their_baseline_only_in_attention(name):
     trained = [run.settings for run in runs if run.method.name not in ("random", "transfer")]
     assert len({settings.attention for settings in trained}) == 6
     assert len({settings.model_dump_json(exclude={"attention", "seed", "output_dir"}) for settings in trained}) == 1
+
+
+@pytest.mark.parametrize(("name", "key"), [("vit_s_chest", "head_masks"), ("vit_s_fundus", "attention")])
+def test_the_vit_s_studies_differ_from_their_baseline_only_in_the_masks(name, key):
+    runs = in_order(plan(read_study(name, {"seeds": 0})))
+    ours, theirs = (
+        next(r for r in runs if r.method.name == name).settings.model_dump() for name in ("hma", "baseline")
+    )
+    assert {name for name in ours if ours[name] != theirs[name]} == {key, "output_dir"}
 
 
 def test_the_documented_study_file_is_valid(tmp_path, capsys):

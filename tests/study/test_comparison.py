@@ -5,6 +5,7 @@ from scipy import stats
 
 from hma_monai.metrics.bootstrap import Estimate
 from hma_monai.study.comparison import differences, seed_margin, summarise
+from hma_monai.study.error_detection import auroc_for_errors
 from hma_monai.study.layouts import LAYOUTS
 from hma_monai.study.tables import write_table
 
@@ -98,3 +99,12 @@ def test_each_method_may_have_its_own_baseline(tmp_path):
     table = write_table(tmp_path, LAYOUTS["fundus"][3], summary, gaps, {name: name for name in values})
     assert [(row[-2].text, row[-1].text) for row in table.rows] == [("+0.050", "short"), ("−0.010", "long")]
     assert [row[3].strong for row in table.rows] == [True, False]  # the lower ECE
+
+
+def test_uncertainty_finds_errors_in_a_case_worked_by_hand():
+    rows = [  # b has no error, and so no score
+        *[("a", 2.0, 1, 0.1, 0.4), ("a", -1.0, 0, 0.3, 0.2), ("a", 0.5, 0, 0.6, 0.3), ("a", 3.0, None, 0.9, 0.9)],
+        *[("b", 1.0, 1, 0.5, 0.5), ("b", -1.0, 0, 0.2, 0.2)],
+    ]
+    table = pd.DataFrame(rows, columns=["label", "logit", "truth", "total_uncertainty", "model_uncertainty"])
+    assert auroc_for_errors(table) == {"entropy": 1.0, "model_uncertainty": 0.5}

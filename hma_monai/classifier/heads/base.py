@@ -27,11 +27,11 @@ class HeadSettings(Settings):
     penalty: PositiveFloat | None = None
     """The probe's λ in Σ loss + λ/2·|w|², on standardised features; by default cross-validated for each label."""
     epochs: PositiveInt = 10
-    """Passes over the training images for `sgd`, and the most for `fine_tune`."""
+    """Passes over the training images for `sgd`; for `fine_tune` the most, and by default 6."""
     batch_size: PositiveInt | None = None
     """Images per optimiser step, over all GPUs; by default 128 for `sgd` and 32 for `fine_tune`."""
     learning_rate: PositiveFloat | None = None
-    """The peak rate; by default 0.001 × `batch_size` / 256 for `sgd`, and 0.00002 for `fine_tune`."""
+    """The peak rate; by default 0.001 × `batch_size` / 256 for `sgd`, and 0.0002 for `fine_tune`."""
 
 
 @dataclass(frozen=True)
