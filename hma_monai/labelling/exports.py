@@ -65,8 +65,11 @@ class Exports:
         columns = {"image": [f"{way_back}/{image}" for image in images]}
         if (patients := self.studies.patients[rows].tolist()) != images:
             columns["patient"] = patients
-        if self.studies.study_is_from_table[rows].any():
+        found = self.studies.images.manifest  # what only the folder's own table says would be lost to this one
+        if (self.studies.study_ids != found.studies).any():
             columns["study"] = self.studies.study_ids[rows].tolist()
+        if (self.studies.views != found.groups.get("view", "unknown")).any():
+            columns["view"] = self.studies.views[rows].tolist()
         names = dict.fromkeys(name for row in rows for name in answers[row])
         if GRADE in names and REFERABLE in names:  # in a table with grades, `referable` is read off them
             del names[REFERABLE if GRADE in self.asked else GRADE]

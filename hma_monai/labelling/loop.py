@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from threading import Lock
 from typing import Any, ClassVar, NamedTuple
@@ -26,8 +27,11 @@ from ..core.files import fingerprint
 from ..core.runs import RECORD, claiming_output
 from ..core.settings import RunSettings, Share, UserPath
 from ..data.identities import unidentified
+from ..data.images.tags import read_header
 from ..data.leakage import SeenImages
+from ..data.manifest import Manifest
 from ..data.records import write_skipped
+from ..data.tables import cells
 from ..networks.weights import weights_hash
 from ..workflows.leakage import RECORDS
 from . import exports, journal
@@ -115,7 +119,7 @@ class Loop:
         model, features, chosen = self.model, self._features_of(rows), self.studies.images.select(rows)
         with self._encoding if model.inferer else nullcontext():
             logits = model.logits(features, chosen.pixels, chosen.manifest.paths())
-        return _as_rows(model.table(unidentified([image]), features, logits))
+        return _as_rows(model.table(_of_views(self.studies.views[rows]), features, logits))
 
     def predict_file(self, path: Path) -> list[dict[str, Any]]:
         """The same for any image, of which nothing is kept."""
@@ -124,7 +128,8 @@ class Loop:
         with self._encoding:
             features = uncached_features(model.classifier.encoders, images, self.device)
             logits = model.logits(features, images, images.paths)
-        return _as_rows(model.table(unidentified([""]), features, logits))
+        view = cells.view(read_header(str(path)).view)
+        return _as_rows(model.table(_of_views(np.array([view])), features, logits))
 
     def heat_map(self, image: str, label: str) -> np.ndarray:
         """One output's map over the whole picture, at a small size."""
@@ -185,6 +190,7 @@ class Loop:
             blind = [row for picture in self.labels.blind_sample() for row in studies.rows_of(picture)]
         targets = output_targets(self.questions, answers, len(self.shipped.labels))
         left_out = studies.is_copy | studies.images.pixels.blank | np.isin(studies.patients, studies.patients[blind])
+        left_out |= self.shipped.has_other_view(_of_views(studies.views))
         if not len(rows := np.flatnonzero(np.isfinite(targets).any(1) & ~left_out)):
             why = " Those of the blind draw are kept for thresholds and testing." if blind else ""
             raise InputError(f"There is nothing to learn from yet. Label some images first.{why}")
@@ -220,6 +226,11 @@ def open_loop(settings: LoopSettings) -> Iterator[Loop]:
     inputs = {"studies": os.path.relpath(settings.dataset_dir, folder)}  # the two may move together
     with claiming_output(settings, "labelling", inputs, [journal.FILE, exports.FOLDER, exports.TABLE, MODELS]):
         yield Loop(settings)
+
+
+def _of_views(views: np.ndarray) -> Manifest:
+    """Nameless images. A model may abstain on a view."""
+    return replace(unidentified([""] * len(views)), groups={"view": views})
 
 
 def _as_rows(table: pd.DataFrame) -> list[dict[str, Any]]:

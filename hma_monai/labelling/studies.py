@@ -12,6 +12,7 @@ from ..core.errors import InputError
 from ..core.files import fingerprint, read_json, write_json
 from ..data.cache_files import file_identity, make_private_folder
 from ..data.datasets import list_images, load_manifest
+from ..data.identities import with_table_facts
 from ..data.images.archives import file_behind
 from ..data.images.reader import UnreadableImage, read_picture
 from ..data.manifest import Manifest
@@ -34,7 +35,8 @@ class Studies:
         self.images, self.root, self._paths = images, images.manifest.root, images.manifest.paths()
         self.ids: list[str] = images.manifest.images.tolist()
         self.patients, self.study_ids = _patients_and_studies(images.manifest, cache_dir)
-        self.study_is_from_table = self.study_ids != images.manifest.studies
+        views = with_table_facts(images.manifest, TablePolicy(), cache_dir).groups.get("view")
+        self.views = np.full(len(self.ids), "unknown") if views is None else views
         self._identities = [file_identity(path) for path in self._paths]
         self.pictures = _content_hashes(self.root, self._paths, self._identities, cache_dir)
         self._rows = {image: row for row, image in enumerate(self.ids)}

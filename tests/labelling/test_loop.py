@@ -49,7 +49,7 @@ def test_predictions_are_the_bundles_before_and_after_retraining(site, trained, 
         expected = bundle_predictions(bundle, studies).drop(columns=["patient", "study", "accession"], errors="ignore")
         for image in list(truth)[:5]:  # PNG, JPEG and DICOM
             for rows in (loop.predict(image), loop.predict_file(studies / image)):
-                served = pd.DataFrame(rows).set_index("label")
+                served = pd.DataFrame(rows).set_index("label").astype({"positive": "Int8"})
                 pd.testing.assert_frame_equal(served, expected.loc[image], check_dtype=False, atol=1e-4)
 
     with start() as loop:
@@ -318,3 +318,17 @@ def test_the_viewer_is_sent_what_the_model_reads(name, write_dicom, tmp_path):
     np.testing.assert_allclose(sent[..., :3].clip(0, 1).transpose(2, 0, 1), read_image(path), atol=1e-4)
     if name.endswith("dcm"):  # beyond the window too
         np.testing.assert_allclose(sent[..., 0], 0.5 - (levels[..., 0] - 1499.5) / 999, atol=1e-3)
+
+
+def test_a_frontal_model_abstains_on_a_lateral_view_and_does_not_learn_from_it(site, train):
+    start, studies, truth = site
+    film = pydicom.dcmread(studies / "film.dcm")
+    film.ViewPosition = "LL"
+    film.save_as(studies / "film.dcm")
+    (studies / "labels.csv").write_text("image,view\n4.png,lateral\n5.png,PA\n")
+    with start(model=train(frontal_only=True)) as loop:
+        rows = [*map(loop.predict, ("film.dcm", "4.png", "5.png")), loop.predict_file(studies / "film.dcm")]
+        assert [each[0]["abstained"] == "lateral view" for each in rows] == [True, True, False, True]
+        label_all(loop, {image: truth[image] for image in ("film.dcm", "4.png", "5.png")})
+        assert "on 1 image," in loop.retrain()["summary"]
+    assert load_manifest(studies / "labelling/labels.csv").groups["view"].tolist() == ["lateral", "PA", "lateral"]
