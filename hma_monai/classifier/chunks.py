@@ -27,7 +27,7 @@ from ..metrics.predictions import Unit
 from ..transforms.pipeline import ID, Pipeline, require_size
 from .units import Units
 
-_PIXELS_AT_ONCE = {"cpu": 128 * 224**2, "cuda": 1024 * 224**2}
+_PIXELS_AT_ONCE = {"cpu": 256 * 224**2, "cuda": 1024 * 224**2}
 _MOST_IMAGES = 1024
 
 

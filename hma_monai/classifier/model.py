@@ -134,7 +134,8 @@ class Model:
         table = pd.concat(tables, ignore_index=True)
         if skipped := reasons_left_out(images):
             table.attrs["skipped"] = skipped
-            warnings.warn(" ".join([*passed_over_notes(images.passed_over), *left_out_notes(images)]), stacklevel=2)
+        if notes := dict.fromkeys([*passed_over_notes(images.passed_over), *images.notes, *left_out_notes(images)]):
+            warnings.warn(" ".join(notes), stacklevel=2)
         return table
 
     def plan(self, images: Manifest, unit: Unit | None = None) -> Plan:

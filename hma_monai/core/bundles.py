@@ -15,7 +15,7 @@ BUNDLES = (_PACKAGE if (_PACKAGE / "bundles").is_dir() else _PACKAGE.parent) / "
 class OnDisk(NamedTuple):
     """A run's result that may be large. `run_bundle` loads it for its caller, and a command never does."""
 
-    load: Callable[[], Any]
+    read_from_disk: Callable[[], Any]
 
 
 def config_path(bundle: str | Path, config: str) -> Path:
@@ -62,7 +62,8 @@ def run_bundle(bundle: str | Path, configs: str | Sequence[str | Path], /, **ove
             raise cause from None
         raise
     workflow.finalize()
-    return results[-1].load() if isinstance(results[-1], OnDisk) else results[-1]
+    result = results[-1]  # a packed bundle has an `OnDisk` class of its own
+    return result.read_from_disk() if hasattr(result, "read_from_disk") else result
 
 
 def _is_like_a_macro(value: Any) -> bool:

@@ -97,7 +97,7 @@ class Predictor:
         folders = {name: ending for extra in extras for name, ending in extra.folders.items()}
         with claiming_output(settings, "prediction", inputs, [*tables, SKIPPED, *folders]):
             keys = settings.model_dump(exclude={*settings.incidental, "skip_unreadable"})
-            unfinished = Unfinished(folder, fingerprint(__version__, identity, keys, device.type), plan)
+            unfinished = Unfinished(folder, fingerprint(__version__, identity, model.labels, keys, device.type), plan)
             _predict_the_rest(model, plan, unfinished, extras, settings)
             counts, left_out = on_main_rank(unfinished.total)
             images = plan.outcome(left_out, skip_unreadable=settings.skip_unreadable)

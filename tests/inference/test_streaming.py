@@ -84,9 +84,12 @@ def test_one_patients_folder_names_that_patient(film, infer, tmp_path):
     assert set(infer(tmp_path / "export")["patient"]) == {"0042"}
 
 
-def test_a_table_adds_the_ids_that_it_has(export, infer):
+def test_a_table_adds_the_ids_that_it_has(export, infer, model):
     (export / "labels.csv").write_text("image,patient,Edema\nIM00,0099,1\nIM01,,0\n")
     assert cases(infer(export))["patient"].tolist()[:3] == ["0099", "001", "002"]
+    (export / "labels.csv").write_text("image,patient,Edema\nIM00,0099,perhaps\nIM00,0098,1\n")
+    with pytest.warns(UserWarning, match="No patient, study or view is taken from the table"):
+        assert load_model(model).predict(export)["patient"][0] == "000"
 
 
 def test_objects_that_are_not_images_are_passed_over_and_listed(export, infer, model, tmp_path):
@@ -122,7 +125,7 @@ def test_a_plan_has_every_image_once_and_parts_no_study(studies, size):
     plan = chunks.Plan.of(images, "study", size, torch.device("cpu")).chunks
     assert sorted(np.concatenate(plan)) == list(range(len(studies)))
     assert [study for rows in plan for study in pd.unique(images.studies[rows])] == list(pd.unique(images.studies))
-    assert max(map(len, plan)) < max(1, 128 * 224**2 // size**2) + np.bincount(studies).max()
+    assert max(map(len, plan)) < max(1, 256 * 224**2 // size**2) + np.bincount(studies).max()
 
 
 def test_nothing_of_a_chunk_is_kept_in_memory_or_in_the_cache(export, infer, small_chunks, monkeypatch, tmp_path):
