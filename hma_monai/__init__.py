@@ -26,6 +26,7 @@ _HOMES = {
     "Embedder": "workflows.embed",
     "build_classifier": "classifier.network",
     "load_model": "classifier.storage",
+    "draw_heat_map": "classifier.heat_maps",
     "PredictionSettings": "workflows.predict",
     "Predictor": "workflows.predict",
     "build_zero_shot": "zero_shot.model",

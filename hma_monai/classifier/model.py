@@ -27,6 +27,7 @@ from ..networks.batches import Images
 from ..transforms.pipeline import Pipeline
 from .chunks import Chunk, LeftOutFiles, Plan, without_spare_views
 from .features import uncached_features
+from .heat_maps import HeatMapper
 from .network import Classifier, InOwnPrecision, build_classifier
 from .output import OTHER_VIEW, ClassifierOutput
 from .readout import Features
@@ -137,6 +138,26 @@ class Model:
         if notes := dict.fromkeys([*passed_over_notes(images.passed_over), *images.notes, *left_out_notes(images)]):
             warnings.warn(" ".join(notes), stacklevel=2)
         return table
+
+    def heat_maps(
+        self,
+        path: str | os.PathLike[str],
+        labels: Sequence[str] | None = None,
+        shape: tuple[int, int] | None = None,
+        faded: bool = True,
+    ) -> np.ndarray:
+        """Where the evidence for each label lies: float32 (labels, height, width) in [0, 1], over the original image.
+
+        Args:
+            labels: some of the model's; by default all.
+            shape: a height and width for the maps; by default the image's own.
+            faded: a map reaches 1 only if its label is called, and is empty if the model abstains. Without this,
+                every map with any evidence reaches 1.
+
+        Example:
+            >>> draw_heat_map("a.png", model.heat_maps("a.png", ["Cardiomegaly"])[0]).save("where.png")
+        """
+        return HeatMapper(self)(path, labels, shape, faded)
 
     def plan(self, images: Manifest, unit: Unit | None = None) -> Plan:
         """How `images` are to be predicted. This refuses a unit before any work is done."""

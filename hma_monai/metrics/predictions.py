@@ -1,6 +1,6 @@
 """What a model said about one set of images: the input of every table, figure and report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -47,6 +47,8 @@ class Predictions:
     """The folder's name."""
     root: Path | None = None
     """The folder that `images` are in. Without it, the mistakes are not shown."""
+    heat_mappers: tuple[Callable[..., np.ndarray], ...] = ()
+    """For the page of mistakes: the `heat_maps` of the model, or of each fold's."""
     label_fraction: float = 1.0
     """The share of the training labels that the head was fitted on."""
     repeat: int = 0

@@ -1,15 +1,18 @@
-"""`mistakes.html`: each label's worst mistakes, with their images. It names files, so it is never shared."""
+"""`mistakes.html`: each label's worst mistakes, with images and heat maps. It names files: never share it."""
 
 import base64
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 from scipy.special import expit
 
+from ..classifier.heat_maps import draw_heat_map
+from ..core.errors import InputError
 from ..core.files import replacing
 from ..data.images.reader import UnreadableImage, read_picture
 from ..metrics.predictions import Predictions
@@ -20,22 +23,26 @@ MISTAKES = "mistakes.html"
 _SIDE = 480
 
 
+class Picture(NamedTuple):
+    address: str
+    """Empty if there is none. The caption then says why."""
+    caption: str
+
+
 @dataclass(frozen=True)
 class Mistake:
     text: str
-    pictures: Mapping[str, Sequence[str]]
-    """For each of its images by name, the addresses of the pictures to show side by side."""
+    pictures: Mapping[str, Sequence[Picture]]
+    """For each of its images by name, the pictures to show side by side."""
 
 
 def write_mistakes(output_dir: Path, results: Sequence[Predictions], most: int) -> Section:
     """Write the page for those `results` whose images can be found. Return the report's section that points to it."""
-    pictures = cache(_pictures)
 
     def mistake(result: Predictions, label: str, row: int) -> Mistake:
         assert result.root is not None
-        return Mistake(
-            _text(result, label, row), {name: pictures(result.root / name) for name in result.images_of(row)}
-        )
+        pictures = {name: _pictures(result, label, row, result.root / name) for name in result.images_of(row)}
+        return Mistake(_text(result, label, row), pictures)
 
     labels = {
         f"{label} on {result_name(result.key)}": {
@@ -49,7 +56,8 @@ def write_mistakes(output_dir: Path, results: Sequence[Predictions], most: int) 
     if labels:
         with replacing(output_dir / MISTAKES) as partial:
             partial.touch(0o600)
-            page = render("mistakes.html", output_dir, title="Worst mistakes", labels=labels, report=REPORT)
+            has_maps = any(result.heat_mappers for result in results)
+            page = render(MISTAKES, output_dir, title="Worst mistakes", labels=labels, report=REPORT, has_maps=has_maps)
             partial.write_text(page, encoding="utf-8")
     text = "Each label's worst mistakes are on a private page, which shows the images and is not for sharing:"
     return Section("Worst mistakes", [Link(text, MISTAKES)] if labels else [])
@@ -98,12 +106,39 @@ def _text(result: Predictions, label: str, row: int) -> str:
     return ", ".join(parts)
 
 
-def _pictures(path: Path) -> list[str]:
-    """None if the file has gone since it was scored, which must not cost the run its results."""
+def _outputs_to_explain(result: Predictions, label: str, row: int) -> dict[str, str]:
+    """Each with its caption: the label itself, or of its classes the one that was called and the true one."""
+    assert result.truth is not None
+    if not result.heat_mappers or (result.novel is not None and result.novel[row]):
+        return {}
+    if not (classes := result.class_label(label)):
+        return {label: f"Evidence for {label}"}
+    outputs = {
+        classes.outputs[place]: role
+        for role, values in (("called", result.called), ("true", result.truth))
+        if (place := values[row, result.label_columns[label]].argmax()) or not classes.ordinal
+    }
+    return {name: f"Evidence for {name}{' or worse' * classes.ordinal} ({role})" for name, role in outputs.items()}
+
+
+def _pictures(result: Predictions, label: str, row: int, path: Path) -> list[Picture]:
+    """The image, then its heat maps. A file that has gone since it was scored must not cost the run its results."""
+    pictures: list[Picture] = []
     try:
-        picture = read_picture(path, _SIDE)
+        image = read_picture(path, _SIDE)
+        image.thumbnail((_SIDE, _SIDE))
+        pictures.append(Picture(_address(image), ""))
+        if captions := _outputs_to_explain(result, label, row):
+            mapper = result.heat_mappers[0 if result.folds is None else result.folds[row]]
+            maps = mapper(path, list(captions), (image.height, image.width), faded=False)
+            pictures += map(Picture, (_address(draw_heat_map(image, each)) for each in maps), captions.values())
     except UnreadableImage:
-        return []
-    picture.thumbnail((_SIDE, _SIDE))
+        return [Picture("", f"The image cannot be read: {path.name}")]
+    except InputError as error:  # nor must a network or a transform of the user's own that allows no map
+        pictures.append(Picture("", str(error)))
+    return pictures
+
+
+def _address(picture: Image.Image) -> str:
     picture.save(content := io.BytesIO(), "JPEG", quality=85)
-    return ["data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()]
+    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()

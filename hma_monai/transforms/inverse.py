@@ -1,6 +1,7 @@
 """The way back from a network's square input to the picture that it was made from."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,17 +19,13 @@ from .fundus import field_window
 from .pipeline import ID, Pipeline
 from .preprocessing import Preprocessing, prepare
 
-Shape = tuple[int, int]
+Shape = tuple[int, ...]
 Undo = Callable[[Tensor, Shape], Tensor]
 """From (maps, rows, columns) over a transform's output to maps of this height and width over its input."""
 _SPOTS = ((0.40, 0.31), (0.56, 0.67))
 """Shares of height and width, off every axis of symmetry and inside any likely crop."""
 _SPOT_RADIUS = 0.03
 _THUMBNAIL = (64, 64)
-
-
-class NotInvertible(InputError):
-    """A user's own preprocessing moves pixels in a way that cannot be followed."""
 
 
 class Invertible(NamedTuple):
@@ -78,7 +75,7 @@ def _through_own_transforms(path: str, transform: Any) -> Invertible:
         if not _is_picture(data["image"]):
             steps.clear()
         elif steps:
-            steps.append((_undo_step(step, before), _image(before).shape[1:]))  # type: ignore[arg-type]
+            steps.append((_undo_step(step, before), _image(before).shape[1:]))
         else:
             steps.append((_undo_reading(path, _image(data), type(step).__name__), None))
 
@@ -95,7 +92,7 @@ def _is_picture(image: Any) -> bool:
 
 
 def _image(data: dict[str, Any]) -> Tensor:
-    return torch.from_numpy(np.array(data["image"], np.float32))
+    return torch.tensor(np.ascontiguousarray(data["image"], np.float32))
 
 
 def _undo_reading(path: str, image: Tensor, reader: str) -> Undo:
@@ -109,7 +106,7 @@ def _undo_reading(path: str, image: Tensor, reader: str) -> Undo:
     pairs = (torch.cat([ours, way(theirs, _THUMBNAIL)]).flatten(1) for way in ways)
     likeness = torch.stack([pair.corrcoef()[0, 1].abs().nan_to_num(1) for pair in pairs])  # NaN: the picture is blank
     if likeness.max() < 0.8:
-        raise NotInvertible(
+        raise InputError(
             f"A heat map cannot be laid on {path}, because {reader} in '{ID}' gives another picture than a viewer "
             "shows. Read images with hma_monai.ReadImaged."
         )
@@ -119,7 +116,7 @@ def _undo_reading(path: str, image: Tensor, reader: str) -> Undo:
 def _undo_step(step: Any, before: dict[str, Any]) -> Undo:
     """MONAI's `inverse` where the step has one; any other must leave everything in its place."""
     from monai.data import MetaTensor
-    from monai.transforms import InvertibleTransform
+    from monai.transforms import InvertibleTransform, Lambdad
 
     from .dictionary import Preprocessd
 
@@ -128,10 +125,12 @@ def _undo_step(step: Any, before: dict[str, Any]) -> Undo:
         return _undo_square(as_picture(image.numpy()), step.preprocessing, step.size)
     after = step({**before, "image": MetaTensor(image.clone())})
     output, operations = _image(after), getattr(after["image"], "applied_operations", [])
+    # A Lambdad claims to be invertible, but any inverse that it has is for intensities.
+    has_inverse = operations and isinstance(step, InvertibleTransform) and not isinstance(step, Lambdad)
 
     def undo(maps: Tensor, shape: Shape) -> Tensor:
-        if operations and isinstance(step, InvertibleTransform) and _moves(after["image"], image):
-            traced = MetaTensor(resized(maps, output.shape[1:]), applied_operations=list(operations))  # type: ignore[arg-type]
+        if has_inverse:
+            traced = MetaTensor(resized(maps, output.shape[1:]), applied_operations=deepcopy(operations))
             maps = _image(step.inverse({**after, "image": traced}))
         return resized(maps, shape)
 
@@ -142,16 +141,11 @@ def _undo_step(step: Any, before: dict[str, Any]) -> Undo:
             continue  # the spot has altered a crop, or lies outside it
         found = divmod(int(F.avg_pool2d(undo(change, _THUMBNAIL), 3, 1, 1).argmax()), _THUMBNAIL[1])
         if (torch.tensor(found) + 0.5 - torch.tensor(place) * _THUMBNAIL[0]).abs().max() > 2.5:
-            raise NotInvertible(
+            raise InputError(
                 f"A heat map cannot be laid on the original image, because {type(step).__name__} in '{ID}' moves "
                 "pixels and has no inverse. Use MONAI's spatial transforms, or make it an InvertibleTransform."
             )
     return undo
-
-
-def _moves(after: Any, before: Tensor) -> bool:
-    """An invertible transform of intensities has nothing to undo in a map."""
-    return after.applied_operations[-1]["class"] != "Lambda"
 
 
 def _with_spot(image: Tensor, row: float, column: float) -> tuple[Tensor, tuple[float, float]]:

@@ -13,6 +13,7 @@ from pydantic import Field, PositiveInt, model_validator
 from ..classifier.backbones import Backbones, BackboneSettings
 from ..classifier.features import extract_features
 from ..classifier.fine_tuning import FOLDER, keeping_checkpoints
+from ..classifier.heat_maps import with_heat_maps
 from ..classifier.learner import FitSettings
 from ..classifier.model import TITLES, Model
 from ..classifier.results import label_of_each, scored
@@ -201,9 +202,8 @@ class ClassifierEvaluator:
                 logits = model.logits(features, images.pixels, images.manifest.paths())
                 units, setting = Units.of(images.manifest, unit), "ood" if index else "id"
                 prediction = model.output(features, logits, units)
-                results.append(
-                    scored(prediction, classifier.readout, model.labels, images.manifest, units, setting=setting)
-                )
+                result = scored(prediction, classifier.readout, model.labels, images.manifest, units, setting=setting)
+                results.append(with_heat_maps(result, model))
             used = (
                 settings.model_dump(exclude=_ONLY_FOR_FITTING) | policy.model_dump() | model.preprocessing.model_dump()
             )

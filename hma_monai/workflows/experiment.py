@@ -8,7 +8,10 @@ import numpy as np
 
 from ..classifier.backbones import Backbones
 from ..classifier.fine_tuning import TrainingComponents
+from ..classifier.heat_maps import with_heat_maps
 from ..classifier.image_set import ImageSet, load_images
+from ..classifier.learner import Fit
+from ..classifier.model import Model
 from ..classifier.readout import Readout
 from ..core.distributed import say
 from ..core.errors import InputError
@@ -47,7 +50,7 @@ class Experiment:
         cross_validate: bool = False,
     ) -> None:
         """To `cross_validate`, `dataset` must be `in_folds`. `others` are from elsewhere."""
-        self.settings, self.cross_validate = settings, cross_validate
+        self.settings, self.cross_validate, self.preprocessing = settings, cross_validate, backbones.preprocessing
         self.notes: list[str] = []
         whole = replace(dataset, splits=np.full(len(dataset), "train")) if cross_validate else dataset
         self.images = load_splits(whole, backbones, settings)
@@ -63,16 +66,18 @@ class Experiment:
 
     def with_all_labels(self, setting: str = "id") -> list[Predictions]:
         """At home, then elsewhere. Under cross-validation, the other sites are scored by a fit on all patients."""
-        learner, parts = self.learner, []
+        learner, parts, models = self.learner, [], []
         for number, fold in enumerate(self.folds):
             if self.cross_validate:
                 say(f"Testing fold {number}; the last is {len(self.folds) - 1}.")
             fit = learner.fit(fold.training_rows if self.cross_validate else None, self.settings.seed)
             self.notes += fit_notes(fit, learner.training.manifest.select(fold.training_rows))
             parts.append(learner.score(fit, fold.test, setting=setting))
+            models.append(self._model(fit))
         if self.cross_validate and self.elsewhere:
             fit = learner.fit(seed=self.settings.seed)
-        return [self._pooled(parts), *(learner.score(fit, other, setting="ood") for other in self.elsewhere)]
+        away = [with_heat_maps(learner.score(fit, other, setting="ood"), self._model(fit)) for other in self.elsewhere]
+        return [with_heat_maps(self._pooled(parts), *models), *away]
 
     def with_fewer_labels(self, fraction: float, repeats: int) -> list[Predictions]:
         """Within a repeat the subsets are nested, so a smaller fraction differs only by having fewer patients."""
@@ -88,6 +93,9 @@ class Experiment:
             results.append(self._pooled(parts))
         self.notes += label_notes(readouts, training.labels, f"{note_opening(results[0].key)}, for")
         return results
+
+    def _model(self, fit: Fit) -> Model:
+        return Model(classifier=fit.classifier, labels=self.images.manifest.labels, preprocessing=self.preprocessing)
 
     def _pooled(self, parts: Sequence[Predictions]) -> Predictions:
         return pool_folds(parts) if self.cross_validate else parts[0]

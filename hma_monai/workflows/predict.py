@@ -28,6 +28,7 @@ from ..networks.precision import PrecisionSettings
 from ..networks.weights import weights_hash
 from ..reporting.wording import counted
 from .dicom_results import DicomResults
+from .heat_map_files import HeatMapFiles
 from .unfinished import Unfinished
 
 PREDICTIONS = "predictions.csv"
@@ -50,6 +51,8 @@ class PredictionSettings(UnitSettings, InferenceSettings):
     """A training run's `output_dir`, in place of the bundle's own weights."""
     columns: Columns | None = None
     """Roles for the titles of a table in `dataset_dir`, which gives patients and studies; by default the model's."""
+    heat_maps: bool = False
+    """Also draw [where the evidence for each label lies](heat_maps.md) on each image, in `heat_maps/`."""
     dicom_results: bool = False
     """Also write [structured reports and heat maps that a PACS can show](dicom.md), in `dicom/`. Nothing is sent."""
 
@@ -90,7 +93,7 @@ class Predictor:
             dataset = with_table_facts(dataset, policy, settings.cache_dir)
         plan, identity = model.plan(dataset, settings.unit), model_identity(model)
         inputs = {"images": dataset.fingerprint(), **identity}
-        extras: list[Extra] = []
+        extras: list[Extra] = [HeatMapFiles(model)] if settings.heat_maps else []
         if settings.dicom_results:
             extras.append(DicomResults(model, bundle, fingerprint(identity), plan.images))
         tables = [PREDICTIONS, *(name for extra in extras for name in extra.tables)]

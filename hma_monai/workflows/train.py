@@ -9,6 +9,7 @@ import pandas as pd
 from ..classifier.auxiliary import auxiliary_targets
 from ..classifier.backbones import Backbones, BackboneSettings, has_own_network, load_backbones
 from ..classifier.fine_tuning import FOLDER, FineTuningRecipe, TrainingComponents, keeping_checkpoints
+from ..classifier.heat_maps import with_heat_maps
 from ..classifier.image_set import ImageSet
 from ..classifier.learner import Fit, FitSettings, Learner
 from ..classifier.model import TITLES, Model
@@ -84,7 +85,7 @@ class ClassifierTrainer:
             notes += tuple(mixed_class_notes([dataset], task.unit))
             scores = _held_out_scores(fit, training.manifest, Units.of(training.manifest, task.unit))
             if np.isfinite(test.manifest.targets).any():
-                result = learner.score(fit, test)
+                result = with_heat_maps(learner.score(fit, test), model)
                 provenance = Provenance(
                     title=TITLES[settings.modality],
                     facts=model.facts,

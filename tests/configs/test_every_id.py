@@ -40,6 +40,7 @@ VALUES = {
     "device": Refused("cuda:99", "no cuda:99"),
     "distributed": Refused(True, "torchrun"),
     "dicom_results": Refused(True, "is DICOM"),
+    "heat_maps": True,
     "seed": 1,
     "preprocessing": compose(*STANDARD, FLIP),
     "postprocessing": compose({"_target_": "own.Invertd", "keys": "pred"}),

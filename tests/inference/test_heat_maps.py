@@ -1,0 +1,74 @@
+"""`--heat_maps true`."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from hma_monai import draw_heat_map, load_model
+from hma_monai.export.packing import pack
+from hma_monai.workflows.heat_map_files import HeatMapFiles
+
+LABELS = ["Cardiomegaly", "lungs=clear", "lungs=dense", "lungs=wet"]
+
+
+def index_of(folder):
+    return pd.read_csv(folder / "heat_maps.csv", keep_default_na=False)
+
+
+def test_each_decided_image_gets_its_own_pictures_and_no_other_gets_any(model, infer, film, tmp_path):
+    site, out = tmp_path / "site", tmp_path / "out"
+    names = ["a/b.dcm", "a_b.dcm", "A_b.dcm", "é/" + "x" * 200 + ".dcm"]
+    for number, name in enumerate(names):
+        film(site / name, number)
+    side = film(site / "side.dcm", 4, ViewPosition="LL")
+    Image.new("L", (64, 64), 255).save(site / "blank.png")
+    table, loaded = infer(site, heat_maps=True), load_model(model)
+    index = index_of(out)
+    assert (
+        index[["image", "label", "abstained"]].to_numpy().tolist()
+        == table[["image", "label", "abstained"]].fillna("").to_numpy().tolist()
+    )
+    drawn = index[index["file"] != ""]
+    assert sorted(drawn["image"]) == sorted(names * 4) and drawn["file"].str.lower().is_unique
+    assert {out / file for file in drawn["file"]} == set((out / "heat_maps").iterdir())
+    for image, label, file, _ in drawn[:4].to_numpy():
+        assert (
+            Image.open(out / file).tobytes()
+            == draw_heat_map(site / image, loaded.heat_maps(site / image, [label])[0]).tobytes()
+        )
+    assert not loaded.heat_maps(side).any() and loaded.heat_maps(side, faded=False).any()
+
+
+def test_an_image_of_a_study_without_a_decision_gets_none(infer, film, tmp_path):
+    for number, study in enumerate("1122"):
+        film(tmp_path / "site" / f"{number}.dcm", number, StudyInstanceUID=f"1.2.{study}", PatientID=study)
+    film(
+        tmp_path / "site" / "3.dcm", 3, StudyInstanceUID="1.2.2", PatientID="2", PhotometricInterpretation="MONOCHROME1"
+    )
+    infer(tmp_path / "site", heat_maps=True, unit="study")
+    index = index_of(tmp_path / "out")
+    assert set(index["image"][index["file"] != ""]) == {"0.dcm", "1.dcm"}
+
+
+def test_labels_give_distinct_names_that_stay_in_the_folder(model):
+    names = HeatMapFiles(replace(load_model(model), labels=("../a", "A", "б", "x=1"))).names
+    assert list(names.values()) == ["a-1", "A-2", "_", "x=1"]
+
+
+def test_a_packed_bundle_draws_the_same_with_its_own_code(model, infer, chest_phantoms, tmp_path):
+    (site := tmp_path / "site").mkdir()
+    shutil.copy(min((chest_phantoms / "images").iterdir()), site)
+    pack(model, packed := tmp_path / "packed")
+    command = [sys.executable, "-m", "monai.bundle", "run", "--config_file", "configs/inference.json"]
+    keys = ["--dataset_dir", site, "--output_dir", tmp_path / "theirs", "--heat_maps", "true"]
+    subprocess.run([*command, *keys], cwd=packed, env=os.environ | {"PYTHONPATH": ""}, check=True)
+    infer(site, heat_maps=True)
+    assert index_of(tmp_path / "theirs")["label"].tolist() == LABELS
+    for file in index_of(tmp_path / "out")["file"]:
+        np.testing.assert_array_equal(*(Image.open(tmp_path / run / file) for run in ("out", "theirs")))
