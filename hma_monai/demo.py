@@ -2,36 +2,67 @@
 
 from pathlib import Path
 
+import pandas as pd
+
 from .classifier.model import BUNDLES
 from .core.bundles import run_bundle
 from .data.names import PHANTOM_NOTICE
 from .data.phantoms import write_phantoms
+from .metrics.estimates import MEAN, rows_of
+from .reporting.wording import number, result_name, signed, signed_interval
+
+PRETRAINING = "hma_dino_pretraining", ("train", "smoke", "demo")
 
 
-def demo(output_dir: str = "runs/demo", images: int = 1000, epochs: int = 10) -> None:
+def demo(output_dir: str = "runs/demo", images: int = 1000, epochs: int = 10, seed: int = 0) -> None:
     """Draw chest and fundus phantoms at two sites, pretrain a very small ViT with HMA on each, and evaluate it.
 
     Args:
         output_dir: Where the phantoms, the backbones and the reports go.
         images: Phantoms of each kind at the first site. The second site has a quarter as many.
         epochs: Of pretraining.
+        seed: Decides the random start, the pretraining and which labels are kept. The phantoms stay the same.
     """
-    root = Path(str(output_dir))
-    print(f"{PHANTOM_NOTICE}\nThe pretraining is too short to add much: it only shows that each step works.")
+    root, gains = Path(str(output_dir)), []
+    print(PHANTOM_NOTICE)
     for modality, classifier in BUNDLES.items():
         folder = root / modality
         print(f"\n== {modality}: drawing phantoms")
         home = write_phantoms(folder / "home", modality, images=images)
         elsewhere = write_phantoms(folder / "elsewhere", modality, images=images // 4, site="elsewhere")
-        common = {"dataset_dir": home, "cache_dir": root / "cache"}
+        common = {"dataset_dir": home, "cache_dir": root / "cache", "seed": seed}
+        start, backbone, evaluation = folder / "random_start", folder / "backbone", folder / "evaluation"
+        print(f"\n== {modality}: keeping the random start")
+        run_bundle(*PRETRAINING, **common, output_dir=start, modality=modality, max_steps=0, monitor_images=0)
         print(f"\n== {modality}: pretraining, without labels")
-        backbone = folder / "backbone"
+        run_bundle(*PRETRAINING, **common, output_dir=backbone, modality=modality, epochs=epochs)
+        print(f"\n== {modality}: evaluating both at home, elsewhere and with few labels")
         run_bundle(
-            "hma_dino_pretraining", ["train", "smoke"], **common, output_dir=backbone, modality=modality, epochs=epochs
+            classifier,
+            "evaluate",
+            **common,
+            output_dir=evaluation,
+            backbone=backbone,
+            compare=[start],
+            ood_dirs=[elsewhere],
         )
-        print(f"\n== {modality}: evaluating at home, elsewhere and with few labels")
-        run_bundle(
-            classifier, "evaluate", **common, output_dir=folder / "evaluation", backbone=backbone, ood_dirs=[elsewhere]
-        )
+        gains.append(pretraining_gains(pd.read_csv(evaluation / "comparison.csv")).assign(images=modality))
+    print("\n== What pretraining added: mean AUROC, with the paired gain's 95% interval")
+    print(pd.concat(gains).set_index(["images", "test"]).to_string())
     print(f"\n{PHANTOM_NOTICE}\nOpen the reports:")
     print("\n".join(f"  {(root / modality / 'evaluation' / 'report.html').resolve()}" for modality in BUNDLES))
+
+
+def pretraining_gains(comparison: pd.DataFrame) -> pd.DataFrame:
+    """From a `comparison.csv`, whose differences are the random start's from the pretrained backbone."""
+    starts = rows_of(comparison[comparison["backbone"] != comparison["baseline"]], label=MEAN, metric="auroc")
+    return pd.DataFrame(
+        {
+            "test": result_name(row),
+            "random start": number(row["value"]),
+            "pretrained": number(row["value"] - row["difference"]),
+            "gain": signed(-row["difference"]),
+            "interval": signed_interval(-row["difference_high"], -row["difference_low"]),
+        }
+        for row in starts.to_dict("records")
+    )
