@@ -100,6 +100,8 @@ class Model:
     """How it was made, in phrases for the model card and for reports."""
     notes: tuple[str, ...] = ()
     """What whoever uses it must know, such as that a label is not calibrated."""
+    verdicts: tuple[str, ...] = ()
+    """For each zero-shot label, how its score did against the controls on the test split."""
 
     def predict(
         self,

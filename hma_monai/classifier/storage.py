@@ -51,7 +51,7 @@ def save_model(folder: Path, model: Model, scores: Mapping[str, Mapping[str, Map
         "pretrained_on": list(model.pretrained_on),
         "facts": dict(model.facts),
         "notes": list(model.notes),
-    }
+    } | ({"verdicts": list(model.verdicts)} if model.verdicts else {})
     components = {
         "network_def": {TARGET: f"hma_monai.{model.build.__name__}", **classifier.definition()},
         "preprocessing": model.preprocessing.definition(classifier.image_size),
@@ -113,4 +113,5 @@ def read_model(folder: Path, kind: type[M], running: Config | None = None) -> M:
         pretrained_on=tuple(spec.get("pretrained_on", ())),
         facts=spec["facts"],
         notes=tuple(spec["notes"]),
+        verdicts=tuple(spec.get("verdicts", ())),
     )

@@ -55,10 +55,11 @@ def ceiling(trial: Trial, training: Sample, test: Sample) -> Methods:
 
 
 def ablations(trial: Trial, test: Sample) -> Methods:
-    """The method without each of its six losses in turn, and with the other synthesis."""
+    """The method without each of its six losses in turn, with the other synthesis, and without the seen probes."""
     other = "wgan" if trial.settings.synthesis == "mixup" else "mixup"
     changes: dict[str, dict[str, object]] = {f"without {name}": {key: 0.0} for name, key in LOSSES.items()}
     changes[f"with {other} synthesis"] = {"synthesis": other}
+    changes["without the seen probes"] = {"probe_share": 0.0}
     layers = {name: trial.fit_unseen_head(trial.vocabulary, **keys).layer for name, keys in changes.items()}
     seen = test.logits(trial.readout)
     return {name: [np.hstack([seen, test.unseen_logits(layer)])] for name, layer in layers.items()}

@@ -17,13 +17,13 @@ from ..networks.knn import knn_probabilities
 from .optimising import cosines, minimise
 
 NEIGHBOURS = 10
-_TEXT_TEMPERATURE = 0.2
+_TEXT_TEMPERATURE = 0.1
 _STEPS, _RATE = 60, 0.05
 
 
 class DictionarySettings(Settings):
-    dict_text_weight: NonNegativeFloat = 1.0
-    """λ4: a generated unseen class has the cosines of Dict_Text with the other classes."""
+    dict_text_weight: NonNegativeFloat = 0.1
+    """λ4: a generated unseen class has the cosines of Dict_Text with the other classes. The paper's is 1."""
     dict_spe_weight: NonNegativeFloat = 1.1
     """λ5: generated seen classes keep the cosines of Dict_Spe."""
     synthesis_weight: NonNegativeFloat = 1.1

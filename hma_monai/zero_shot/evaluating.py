@@ -80,7 +80,7 @@ def _fit_and_score(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str
     experiment = Experiment(task, settings)
     with experiment.running("zero-shot evaluation"):
         require_scorable(experiment.images.split("test"))
-        metrics, summary = experiment.score()
+        metrics, summary, _ = experiment.score()
     return metrics, [*experiment.notes(), *experiment.run_notes, summary]
 
 
@@ -138,5 +138,5 @@ def _score_model(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]
                 settings=keys,
             ),
         )
-        metrics, summary = write_results(folder, outcome, settings)
+        metrics, summary, _ = write_results(folder, outcome, settings)
     return metrics, [*notes, summary]

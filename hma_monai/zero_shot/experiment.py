@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
-import pandas as pd
 import torch
 
 from ..classifier.backbones import BackboneSettings, load_backbones
@@ -27,7 +26,7 @@ from .baselines import Methods, ablations, baselines, ceiling
 from .model import TITLE
 from .realism import nearest_images, realism_table
 from .report import method_sections
-from .results import NEAREST, REALISM, RESULT_FILES, Outcome, write_results
+from .results import NEAREST, REALISM, RESULT_FILES, Outcome, Scored, write_results
 from .scoring import ScoreSettings
 from .task import Task, TaskSettings, protocol_rows
 from .text import from_extra, load_vocabulary
@@ -40,7 +39,7 @@ class ExperimentSettings(TrialSettings, ScoreSettings, TaskSettings, BackboneSet
     component_ids: ClassVar[tuple[str, ...]] = ("network_def", "preprocessing", "train#inferer", "train#handlers")
 
     ablation: bool = False
-    """Also score the method without each of its six losses, and with the other synthesis."""
+    """Also score the method without each of its six losses, with the other synthesis, and without the seen probes."""
 
 
 class Experiment:
@@ -90,8 +89,8 @@ class Experiment:
     def ablations(self, trial: Trial, test: Sample) -> Methods:
         return ablations(trial, test) if self.settings.ablation else {}
 
-    def score(self) -> tuple[pd.DataFrame, str]:
-        """Write the test split's results. Return the content of `metrics.csv`, and the verdict on the method."""
+    def score(self) -> Scored:
+        """Write the test split's results."""
         settings, trial, test, folder = self.settings, self.trial, self.split("test"), self.settings.output_dir
         realism = write_table(folder / REALISM, realism_table(trial, test, settings))
         write_table(folder / NEAREST, nearest_images(trial, self.sample))
@@ -123,7 +122,8 @@ class Experiment:
             "Seen labels": ", ".join(trial.seen),
             "Unseen labels": ", ".join(map("{} (its text is nearest to {})".format, trial.unseen, nearest)),
             "Text": f"{'descriptions' if self.task.descriptions else 'label names'}, by {self.vocabulary.origin}",
-            "Unseen outputs": f"ML-GZSL, on {synthetic:,} features by {settings.synthesis}",
+            "Unseen outputs": f"ML-GZSL, on {synthetic:,} features by {settings.synthesis}; "
+            f"{settings.probe_share:.0%} of each score is from the seen probes",
         } | training_facts(trial.training.manifest, self.backbones, keys, settings.seed)
 
     def notes(self) -> list[str]:
@@ -136,9 +136,9 @@ class Experiment:
         ]
         if self.settings.no_finding == "drop":
             notes.append("Images without a finding were left out, as in the benchmark: this fit saw no healthy chest.")
-        if self.settings.descriptions and (bare := [name for name in task.texts if name not in task.descriptions]):
+        if task.descriptions and (bare := [name for name in task.texts if name not in task.descriptions]):
             notes.append(
-                f"`descriptions` has no text for {', '.join(bare)}, so the name was used. An encoder may group texts "
-                "by their style, so describe all labels or none."
+                f"There is no description of {', '.join(bare)}, so the name was used, which works less well. Give "
+                "`descriptions` a sentence each on a finding's look, its cause and its typical patient."
             )
         return notes

@@ -21,7 +21,7 @@ from .text import NO_FINDING, Vocabulary
 class MethodSettings(SynthesisSettings, DisentanglingSettings):
     components: PositiveInt = 128
     """The principal components of the features that the method and its peer work in."""
-    unseen_penalty: PositiveFloat = 0.1
+    unseen_penalty: PositiveFloat = 1.0
     """The ridge penalty of the unseen outputs, for each synthetic image."""
 
 
@@ -96,6 +96,12 @@ class ZeroShotLearner:
         layer = self._classify(synthetic.points, sets[:, len(self.classes) :], settings.unseen_penalty)
         return UnseenHead(self.subspace.lift(layer), synthetic, centroids, dictionaries)
 
+    def imitate(self, scores: Tensor) -> nn.Linear:
+        """The standardised layer on features that follows the training images' `scores` best, by least squares."""
+        layer = blank_linear(self.points.shape[1], scores.shape[1])
+        layer.weight.copy_((torch.linalg.pinv(self.points, rtol=1e-3) @ (scores - scores.mean(0))).T)
+        return self.subspace.lift(standardised(layer, self.points))
+
     def _disentangle(self, settings: DisentanglingSettings) -> Disentangled:
         with seeded(self.seed):
             return Disentangled.of(disentangle(self.points, self.members, settings), self.points, self.members)
@@ -111,9 +117,14 @@ class ZeroShotLearner:
         start = torch.zeros(layer.out_features, layer.in_features + 1)
         weights, _ = solver.solve(start, targets.where(counted, torch.nan).T.contiguous(), penalty * counted.sum(0))
         solver.write(weights, layer)
-        spread, mean = torch.std_mean(layer(self.points), 0, correction=0)
-        rescale(layer, 1 / spread.clamp(min=1e-12), -mean / spread.clamp(min=1e-12))
-        return layer
+        return standardised(layer, self.points)
+
+
+def standardised(layer: nn.Linear, inputs: Tensor) -> nn.Linear:
+    """`layer`, changed so that its outputs have mean 0 and variance 1 on `inputs`."""
+    spread, mean = torch.std_mean(layer(inputs), 0, correction=0)
+    rescale(layer, 1 / spread.clamp(min=1e-12), -mean / spread.clamp(min=1e-12))
+    return layer
 
 
 def rescale(layer: nn.Linear, factor: Tensor, shift: Tensor) -> None:

@@ -21,6 +21,7 @@ from ..metrics.prediction_rows import prediction_table
 from ..metrics.predictions import Predictions
 
 TITLE = "Zero-shot chest X-ray findings"
+_NOT_RECORDED = "not recorded"  # an earlier release kept its verdict in the notes only
 
 
 class ZeroShotClassifier(Classifier):
@@ -58,11 +59,12 @@ class ZeroShotModel(Model):
     summary = "Gives an image a calibrated probability for each seen label, and a score for each unseen one"
     outputs = (
         "in the order above: probabilities for the seen labels, then scores for the unseen. The `inference` config "
-        "marks the latter in the column `zero_shot`, and gives them no probability, threshold or uncertainty."
+        "marks the latter in the column `zero_shot`, says under `verdict` whether each beat the controls, and gives "
+        "them no probability, threshold or uncertainty."
     )
 
     def table(self, images: Manifest, features: Features, logits: Tensor, units: Units | None = None) -> pd.DataFrame:
-        """The classifier's rows for the seen labels. An unseen label's has a `score`, and no probability."""
+        """The classifier's rows for the seen labels. An unseen label's has a `score` and a `verdict` only."""
         readout = self.classifier.readout
         count, names = readout.labels, images.images
         seen = self.result(images, features, logits)
@@ -78,10 +80,11 @@ class ZeroShotModel(Model):
             abstained=None if seen.abstained is None else seen.abstained[:, :1].repeat(len(self.labels) - count, 1),
         )
         scored = prediction_table(unseen).rename(columns={"probability": "score"}).drop(columns="logit")
+        scored["verdict"] = np.tile(self.verdicts or [_NOT_RECORDED] * len(unseen.labels), len(names))
         known = prediction_table(seen)
         table = pd.concat([known.assign(zero_shot=0, score=known["probability"]), scored.assign(zero_shot=1)])
         by_image = np.concatenate([np.arange(len(names)).repeat(len(part.labels)) for part in (seen, unseen)])
-        columns = dict.fromkeys(["image", "label", "zero_shot", "score", *table.columns])
+        columns = dict.fromkeys(["image", "label", "zero_shot", "score", "verdict", *table.columns])
         return table.iloc[by_image.argsort(kind="stable")][list(columns)].reset_index(drop=True)
 
 

@@ -76,7 +76,7 @@ def score_sections(comparison: pd.DataFrame, result: Predictions, unseen: Sequen
 
 
 def ablation_section(ablation: pd.DataFrame) -> Section:
-    text = "Each row sets one loss's weight to zero, or changes the synthesis. The seen outputs are the same in all."
+    text = "Each row leaves out one part, or changes the synthesis. The seen outputs are the same in all."
     return Section("Ablation", [text, *_method_tables(ablation)] if len(ablation) else [])
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -19,7 +20,7 @@ from ..reporting.resamples import RESAMPLES, write_resamples
 from .baselines import OURS, Methods
 from .report import ablation_section, as_text, definition_section, score_sections
 from .scoring import HARMONIC, SEEN, UNSEEN, ScoreSettings, method_table, result_of, zero_shot_scoring
-from .verdict import verdict
+from .verdict import marks, verdict
 
 METRICS, PREDICTIONS, COMPARISON, ABLATION = "metrics.csv", "predictions.csv", "comparison.csv", "ablation.csv"
 REALISM, NEAREST, ROTATION = "realism.csv", "nearest_images.csv", "rotation.csv"
@@ -49,8 +50,17 @@ class Outcome:
     more_sections: Callable[[], list[Section]] = list
 
 
-def write_results(folder: Path, outcome: Outcome, settings: ScoreSettings) -> tuple[pd.DataFrame, str]:
-    """Write the tables and the report. Return the content of `metrics.csv`, and the verdict on the method."""
+class Scored(NamedTuple):
+    metrics: pd.DataFrame
+    """The content of `metrics.csv`."""
+    summary: str
+    """The verdict on the method."""
+    marks: dict[str, str]
+    """That on each unseen label, for `predictions.csv`."""
+
+
+def write_results(folder: Path, outcome: Outcome, settings: ScoreSettings) -> Scored:
+    """Write the tables and the report."""
     seen, unseen = outcome.test.labels[: -len(outcome.unseen)], outcome.unseen
     scoring, result = zero_shot_scoring(seen, unseen, settings), result_of(outcome.test, outcome.methods[OURS][0])
     every = method_table(outcome.methods | outcome.ablations, result, scoring, settings.top_k)
@@ -60,8 +70,10 @@ def write_results(folder: Path, outcome: Outcome, settings: ScoreSettings) -> tu
     ours = rows_of(every, method=OURS).drop(columns=["method", "lead", "lead_low", "lead_high"])
     write_resamples(folder, ours, [result], settings)
     metrics = write_table(folder / METRICS, ours)
-    predictions = scored_table(result)
-    write_csv(folder / PREDICTIONS, predictions.assign(zero_shot=predictions["label"].isin(unseen).astype(int)))
+    predictions, marked = scored_table(result), marks(comparison, unseen)
+    labels = predictions["label"]
+    predictions = predictions.assign(zero_shot=labels.isin(unseen).astype(int), verdict=labels.map(marked))
+    write_csv(folder / PREDICTIONS, predictions)
     if settings.report:
         mistakes = write_mistakes(folder, [result], settings.mistakes)
         sections = [
@@ -72,4 +84,4 @@ def write_results(folder: Path, outcome: Outcome, settings: ScoreSettings) -> tu
         ]
         write_page(folder, outcome.provenance, [*sections, definition_section(comparison, scoring)])
     say(as_text(every, [SEEN, UNSEEN, HARMONIC]))
-    return metrics, verdict(comparison, unseen)
+    return Scored(metrics, verdict(comparison, unseen), marked)

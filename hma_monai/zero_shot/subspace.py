@@ -16,8 +16,10 @@ class Subspace:
         count = min(components, *sample.shape)
         _, singular, axes = torch.svd_lowrank((sample - self.mean) / scale, count)
         # Turned at random, the coordinates have about equal variances. Standardising them, as the logistic solver
-        # does, then keeps the weak components weak.
-        turn = torch.linalg.qr(torch.randn(count, count)).Q
+        # does, then keeps the weak components weak. Rounding flips and mixes axes of like variance, so the turn is
+        # towards fixed directions: the coordinates then depend only on the space that the axes span.
+        left, _, right = torch.linalg.svd(axes.T @ torch.randn(len(axes), count))
+        turn = left @ right
         spread = (singular.square().mean() / len(sample)).sqrt().clamp(min=1e-6)
         self.matrix = axes @ turn / (scale[:, None] * spread)
 

@@ -15,7 +15,7 @@ from ..data.manifest import Manifest
 from ..data.names import label_key, usual_name
 from ..data.policy import TablePolicy
 from ..workflows.datasets import DataSettings, require_labelled, require_unit
-from .text import NO_FINDING, TextSettings, read_descriptions
+from .text import NO_FINDING, TextSettings, label_descriptions
 
 USUAL_UNSEEN = ("Pneumonia", "Edema", "Emphysema", "Fibrosis")
 FEWEST_FINDINGS = 2
@@ -66,7 +66,7 @@ def load_task(settings: TaskSettings) -> Task:
             f"and negative training images without an unseen label. {table.root} has {usable}. "
             "Choose more `labels`, or fewer `unseen_labels`."
         )
-    return Task(dataset, unseen, read_descriptions(settings.descriptions, (*dataset.labels, NO_FINDING)))
+    return Task(dataset, unseen, label_descriptions(settings, (*dataset.labels, NO_FINDING)))
 
 
 def with_columns(manifest: Manifest, labels: Sequence[str]) -> Manifest:
@@ -99,7 +99,7 @@ def _unseen_labels(table: Manifest, settings: TaskSettings) -> tuple[str, ...]:
             "Name the findings to score by their text with --unseen_labels."
         )
     keys, ours = [label_key(name) for name in unseen], {label_key(label): label for label in table.labels}
-    described = read_descriptions(settings.descriptions, unseen)
+    described = label_descriptions(settings, unseen)
     for name, key in zip(unseen, keys, strict=True):
         if key in ("", label_key(NO_FINDING)) or keys.count(key) > 1:
             raise InputError(f"`unseen_labels` cannot have '{name}' here: name each finding once, and only findings.")

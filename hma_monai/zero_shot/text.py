@@ -1,5 +1,6 @@
 """From the labels' names or descriptions to their embeddings, and to Dict_Text. Nothing else reaches the encoder."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -8,9 +9,11 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from ..core.bundles import BUNDLES
 from ..core.errors import InputError
 from ..core.settings import Settings, Source, UserPath
 from ..data.names import label_key
@@ -18,19 +21,23 @@ from ..data.tables.table import read_table
 from .optimising import cosines
 
 NO_FINDING = "No Finding"
+SHIPPED_DESCRIPTIONS = BUNDLES / "chest_xray_zero_shot" / "docs" / "descriptions.csv"
+_BETWEEN_SENTENCES = re.compile(r"(?<=[.!?])\s+(?=[^\sa-z\d])")  # not within "e.g. pus" or "approx. 3 cm"
 _PERPLEXITY = 5
 _MOST_TOKENS = 512
 _LABEL_TITLES, _TEXT_TITLES = ("label", "finding", "name"), ("description", "text")
 
 
 class TextSettings(Settings):
-    text_encoder: Source = "dmis-lab/biobert-v1.1"
+    text_encoder: Source = "sentence-transformers/all-mpnet-base-v2"
     """A Hugging Face text encoder, by hub name or folder."""
     text_pooling: Literal["pooler", "mean"] | None = None
-    """A text's embedding: BERT's `pooler`, tanh(Linear([CLS])), or the `mean` over its tokens. By default the pooler
-    for a BERT that has one and is not named as a sentence-transformers model, and otherwise the mean."""
+    """A sentence's embedding: BERT's `pooler`, tanh(Linear([CLS])), or the `mean` over its tokens. By default the
+    pooler for a BERT that has one and is not named as a sentence-transformers model, and otherwise the mean."""
     descriptions: dict[str, str] | UserPath | None = None
-    """Texts to embed in place of the names: {label: text}, or a table with the columns `label` and `description`."""
+    """Your own texts for the findings: {label: text}, or a table with the columns `label` and `description`."""
+    shipped_descriptions: bool = True
+    """For a label that `descriptions` lacks, use the bundle's model-written text if it has one, and not the name."""
     text_tsne: int | None = Field(None, ge=2)
     """Take Dict_Text from a t-SNE projection of this many dimensions (the paper's are 192, 384 and 576)."""
 
@@ -51,6 +58,10 @@ class Vocabulary:
     def dictionary(self) -> Tensor:
         """Dict_Text: (names, names) cosines."""
         return cosines(self.embeddings, self.embeddings)
+
+    def similarities(self, rows: Sequence[str], columns: Sequence[str]) -> Tensor:
+        """That part of Dict_Text."""
+        return cosines(self.select(rows).embeddings, self.select(columns).embeddings)
 
     def select(self, names: Sequence[str]) -> Self:
         return replace(self, names=tuple(names), embeddings=self.embeddings[[self.names.index(n) for n in names]])
@@ -95,20 +106,31 @@ def read_descriptions(source: Mapping[str, str] | Path | None, labels: Sequence[
     return {label: found[label_key(label)] for label in labels if label_key(label) in found}
 
 
+def label_descriptions(settings: TextSettings, labels: Sequence[str]) -> dict[str, str]:
+    """The user's description of each of `labels`, or else the shipped one, where there is either."""
+    shipped = read_descriptions(SHIPPED_DESCRIPTIONS if settings.shipped_descriptions else None, labels)
+    return shipped | read_descriptions(settings.descriptions, labels)
+
+
 @torch.no_grad()
 def embed(texts: Sequence[str], encoder: str, pooling: str | None = None) -> tuple[Tensor, str]:
-    """(texts, width), and the pooling used. Texts are encoded one by one, which needs no padding token."""
+    """(texts, width), and the pooling used. A text's embedding is the mean of its sentences' unit vectors.
+
+    That does better than encoding the text whole. Sentences go one by one, which needs no padding token.
+    """
     tokenizer, model, has_pooler = _load_encoder(encoder)
     if pooling is None:  # other kinds carry a pooler that their training never used
         is_bert = model.config.model_type == "bert" and "sentence-transformers" not in encoder
         pooling = "pooler" if is_bert and has_pooler else "mean"
     if pooling == "pooler" and not has_pooler:
         raise InputError(f"The text encoder '{encoder}' has no trained pooler. Use --text_pooling mean.")
-    rows = []
-    for text in texts:
-        output = model(**tokenizer(text, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt"))
-        rows.append(output.pooler_output if pooling == "pooler" else output.last_hidden_state.mean(1))
-    return torch.cat(rows).float(), pooling
+
+    def encode(sentence: str) -> Tensor:
+        output = model(**tokenizer(sentence, truncation=True, max_length=_MOST_TOKENS, return_tensors="pt"))
+        return F.normalize((output.pooler_output if pooling == "pooler" else output.last_hidden_state.mean(1)).float())
+
+    by_text = [torch.cat([encode(sentence) for sentence in _BETWEEN_SENTENCES.split(text)]) for text in texts]
+    return torch.stack([sentences.mean(0) for sentences in by_text]), pooling
 
 
 def _load_encoder(encoder: str) -> tuple[Any, Any, bool]:

@@ -15,7 +15,7 @@ from ..workflows.train import card_cells
 from .experiment import Experiment, ExperimentSettings
 from .model import ZeroShotModel
 from .task import Task, TaskSettings, teaching_rows
-from .verdict import no_evidence
+from .verdict import UNTESTED, no_evidence
 
 
 class ZeroShotTrainer:
@@ -29,8 +29,9 @@ class ZeroShotTrainer:
         experiment = Experiment(task, settings)
         with experiment.running("zero-shot training", [*stored.BUNDLE_FILES, *RECORDS]):
             test, scores, verdict = experiment.split("test").manifest, {}, no_evidence(task.unseen)
+            marks = dict.fromkeys(task.unseen, UNTESTED)
             if np.isfinite(test.targets).any():
-                metrics, summary = experiment.score()
+                metrics, summary, marks = experiment.score()
                 verdict = f"From the training run: {summary}"
                 scores = {f"On the test split ({size_of(test)}), with 95% intervals:": card_cells(metrics)}
             model = ZeroShotModel(
@@ -42,6 +43,7 @@ class ZeroShotTrainer:
                 pretrained_on=experiment.backbones.pretrained_on,
                 facts=experiment.facts(),
                 notes=(*experiment.notes(), verdict),
+                verdicts=tuple(marks.values()),
             )
             taught = experiment.images.select(teaching_rows(experiment.images.manifest, task.seen))
             write_records(folder, taught.seen(), experiment.backbones.seen)

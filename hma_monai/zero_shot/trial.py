@@ -12,8 +12,10 @@ from ..classifier.calibration import CalibrationSettings
 from ..classifier.heads.base import Examples
 from ..classifier.passes import SampledEncoder
 from ..classifier.readout import Readout, ReadoutSettings, fit_readout, side_by_side
+from ..core.settings import Share
 from ..data.manifest import Manifest
-from .method import MethodSettings, UnseenHead, ZeroShotLearner, rescale
+from .centroids import text_weights
+from .method import MethodSettings, UnseenHead, ZeroShotLearner, rescale, standardised
 from .model import ZeroShotClassifier
 from .task import teaching_rows
 from .text import Vocabulary
@@ -21,6 +23,9 @@ from .text import Vocabulary
 
 class TrialSettings(MethodSettings, CalibrationSettings):
     """The keys of the method, and those that calibrate the seen outputs."""
+
+    probe_share: Share = 0.5
+    """How much of an unseen score comes from the seen outputs, weighted by text similarity; the rest is ML-GZSL's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,15 +80,21 @@ class Trial:
         They get the mean and spread of an average seen output, so that neither kind crowds the other out of an
         image's top labels.
         """
-        unseen_head = self.learner.fit(vocabulary, self.unseen, self.settings.model_copy(update=changes))
-        spread, mean = torch.std_mean(self.readout(self.training.features), 0, correction=0)
-        rescale(unseen_head.layer, spread[self.readout.learned].mean(), mean[self.readout.learned].mean())
+        settings, learned = self.settings.model_copy(update=changes), self.readout.learned
+        unseen_head = self.learner.fit(vocabulary, self.unseen, settings)
+        layer, seen = unseen_head.layer, self.readout(self.training.features)[:, learned]
+        weights = text_weights(vocabulary.similarities(self.unseen, self.seen)[:, learned])
+        probes = self.learner.imitate(seen @ weights.T)
+        layer.weight.lerp_(probes.weight, settings.probe_share)
+        layer.bias.lerp_(probes.bias, settings.probe_share)
+        spread, mean = torch.std_mean(seen, 0, correction=0)
+        rescale(standardised(layer, side_by_side(self.training.features)), spread.mean(), mean.mean())
         return unseen_head
 
     @property
     def similarities(self) -> Tensor:
         """(unseen, seen) of Dict_Text."""
-        return self.vocabulary.select([*self.unseen, *self.seen]).dictionary[: len(self.unseen), len(self.unseen) :]
+        return self.vocabulary.similarities(self.unseen, self.seen)
 
     def classifier(self, encoders: Sequence[SampledEncoder]) -> ZeroShotClassifier:
         classifier = ZeroShotClassifier(encoders, self.readout, len(self.unseen))

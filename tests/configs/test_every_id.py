@@ -58,7 +58,8 @@ VALUES = {
     # zero-shot
     "unseen_labels": ["Pleural Effusion"], "synthesis": "wgan", "ablation": True, "rotate": True,
     "descriptions": {"Edema": "water in the lungs"}, "spec_weight": 9, "agn_weight": 9, "agn_spec_weight": 9,
-    "dict_text_weight": 9, "dict_spe_weight": 9, "synthesis_weight": 9,
+    "dict_text_weight": 9, "dict_spe_weight": 9, "synthesis_weight": 9, "shipped_descriptions": False,
+    "probe_share": 0,
     # pretraining
     "patch_size": 4, "attention": "gumbel", "masked_heads": 2, "mask_probability": 0.3, "drop_path": 0.5,
     "global_area": [0.9, 1], "local_area": [0.8, 0.9], "local_views": 2, "local_size": 16, "prototypes": 8,

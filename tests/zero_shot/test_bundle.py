@@ -81,6 +81,10 @@ def test_the_stored_bundle_stands_alone_and_marks_its_guesses(trained, chest_pha
     assert set(guesses["label"]) == {*USUAL_UNSEEN, ODD}
     assert guesses[["probability", "logit", "threshold", "positive", "conformal_set"]].isna().all(axis=None)
     assert known["probability"].equals(known["score"])
+    tested = pd.read_csv(trained / "predictions.csv").query("zero_shot == 1")
+    assert guesses["verdict"][:10].tolist() == tested["verdict"][:10].tolist()
+    assert set(guesses.query("label == @ODD")["verdict"]) == {"untested"}
+    assert known["verdict"].isna().all()
 
     config = ConfigParser(ConfigParser.load_config_file(trained / "configs" / "inference.json"))
     network, prepare = config.get_parsed_content("network_def"), config.get_parsed_content("preprocessing")
@@ -109,8 +113,17 @@ def test_the_weights_are_the_same_without_the_unseen_images_their_columns_and_th
     first, second = (
         load_zero_shot(run("train", dataset_dir=own_table(edit), **keys)) for edit in (pd.DataFrame, blind)
     )
-    torch.testing.assert_close(first.classifier.state_dict(), second.classifier.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        first.classifier.state_dict(), second.classifier.state_dict(), rtol=0, atol=0, equal_nan=True
+    )
     assert second.notes[-1].startswith("Nothing shows whether the scores for Pneumonia, Edema")
+    assert second.verdicts == ("untested",) * 4
+
+
+def test_a_model_from_before_verdicts_were_stored_claims_none(chest_phantoms):
+    model = load_zero_shot(Path(__file__).parents[1] / "stored" / "v2" / "zero_shot")
+    table = model.predict(next((chest_phantoms / "images").iterdir()))
+    assert set(table.query("zero_shot == 1")["verdict"]) == {"not recorded"}
 
 
 def test_findings_that_no_table_has_get_scores_and_a_warning(run, tiny_backbone, quick):
@@ -173,7 +186,7 @@ def test_the_commands_of_the_manual(chest_phantoms, chest_phantoms_elsewhere, qu
         monkeypatch.setattr(sys, "argv", [*shlex.split(command), *flags, "--logging_file", "False"])
         runpy.run_module("monai.bundle", run_name="__main__")
 
-    assert pd.read_csv("runs/benchmark/ablation.csv")["method"].nunique() == 8
+    assert pd.read_csv("runs/benchmark/ablation.csv")["method"].nunique() == 9
     assert pd.read_csv("runs/rotation/rotation.csv").query("label == 'mean'")["value"].between(0, 1).sum() == 5
     assert not Path("runs/rotation/metrics.csv").exists()
     assert pd.read_csv("runs/scores/predictions.csv")["zero_shot"].any()

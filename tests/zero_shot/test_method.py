@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.linear_model import LogisticRegression
+from scipy.special import softmax
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
@@ -26,6 +27,7 @@ from hma_monai.zero_shot.centroids import Dictionaries, DictionarySettings, aggr
 from hma_monai.zero_shot.disentangling import DisentanglingSettings, Parts, cosine_losses
 from hma_monai.zero_shot.optimising import cosines, seeded
 from hma_monai.zero_shot.peer import ranking_loss
+from hma_monai.zero_shot.subspace import Subspace
 from hma_monai.zero_shot.synthesis import critic_loss, label_sets, mixup
 from hma_monai.zero_shot.trial import Sample
 
@@ -86,7 +88,7 @@ def test_swapping_the_specific_part_changes_what_a_probe_reads(trial):
 def test_each_of_the_six_losses_has_an_effect(world):
     trial = world.fit(epochs=3)
     ours, without = world.test.unseen_logits(trial.unseen_head.layer), ablations(trial, world.test)
-    assert len(without) == 7
+    assert len(without) == 8
     for name, (logits,) in without.items():
         assert np.abs(logits[:, -3:] - ours).max() > 1e-3, name
 
@@ -102,6 +104,27 @@ def test_unseen_outputs_are_on_the_scale_of_the_seen(trial):
     seen, unseen = trial.training.logits(trial.readout), trial.training.unseen_logits(trial.unseen_head.layer)
     np.testing.assert_allclose(unseen.mean(0), seen.mean(), atol=1e-3)
     np.testing.assert_allclose(unseen.std(0), seen.std(0).mean(), atol=1e-3)
+
+
+def test_the_probes_share_is_the_seen_logits_weighted_by_text(world, trial):
+    def scores(share):
+        return world.test.unseen_logits(trial.fit_unseen_head(world.vocabulary, probe_share=share).layer)[:, 0]
+
+    weighted = trial.training.logits(trial.readout) @ softmax(trial.similarities[0].numpy() / 0.1)
+    nearest = LinearRegression().fit(trial.training.features[0][:, 0], weighted)
+    assert np.corrcoef(scores(1), nearest.predict(world.test.features[0][:, 0]))[0, 1] > 0.99999
+    assert np.corrcoef(scores(0.5), scores(0) + scores(1))[0, 1] > 0.99999
+
+
+def test_rounding_the_features_hardly_moves_their_points():
+    """Axes of equal variance are the worst case: any rounding turns them anywhere within their span."""
+    with seeded(0):
+        sources, mixing = (torch.linalg.qr(torch.randn(rows, 8)).Q for rows in (300, 40))
+    features, points = sources @ mixing.T, []
+    for version in (features, features.bfloat16().float()):
+        with seeded(0):
+            points.append(Subspace(version, 8)(version))
+    torch.testing.assert_close(*points, atol=0.05, rtol=0)
 
 
 def test_cosine_losses_equal_the_sums_over_pairs():
@@ -136,7 +159,7 @@ def test_refinement_finds_the_centroid_that_has_the_cosines_of_the_text():
         found = Dictionaries(true[:7], text, DictionarySettings(**weights)).all_centroids(findings=7)
         return (F.normalize(found) - true)[7].norm()
 
-    assert error() < min(0.15, error(dict_text_weight=0) / 2)
+    assert error(dict_text_weight=1) < min(0.15, error(dict_text_weight=0) / 2)
 
 
 def test_a_text_that_resembles_no_finding_is_still_placed_between_the_findings():
@@ -147,8 +170,9 @@ def test_a_text_that_resembles_no_finding_is_still_placed_between_the_findings()
 
 
 def test_an_unseen_output_is_not_trained_against_the_other_unseen_labels(world, trial):
-    alone = trial.learner.fit(world.vocabulary, world.unseen[:1], trial.settings).layer
-    first, second = (world.test.unseen_logits(layer)[:, 0] for layer in (alone, trial.unseen_head.layer))
+    settings = trial.settings.model_copy(update={"dict_text_weight": 0})  # so the centroid is the same in both
+    heads = (trial.learner.fit(world.vocabulary, unseen, settings) for unseen in (world.unseen[:1], world.unseen))
+    first, second = (world.test.unseen_logits(head.layer)[:, 0] for head in heads)
     assert np.corrcoef(first, second)[0, 1] > 0.97
 
 

@@ -2,6 +2,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -77,6 +78,8 @@ def test_each_finding_is_judged_against_the_controls_and_an_untested_one_gets_no
     useful, no_better, at_chance = world.unseen
     assert text.startswith(f"Zero-shot scores are of no shown use for {no_better} and {at_chance}:")
     assert f"For {useful} the zero-shot scores beat guessing and every control." in text
+    marks = pd.read_csv(tmp_path / "predictions.csv").groupby("label")["verdict"].first().dropna()
+    assert dict(marks) == {useful: "beats every control", no_better: "beats no control", at_chance: "beats no control"}
     page = (tmp_path / "report.html").read_text()
     answers = dict(re.findall(r"<h4>([^<]*) \(unseen\).*?</strong>(.*?)</p>", page, re.DOTALL))
     assert "which beats no control" in answers[no_better]

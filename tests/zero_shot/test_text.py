@@ -3,12 +3,21 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
 from hma_monai import InputError
+from hma_monai.data.names import CHEXPERT_LABELS, NIH_LABELS
 from hma_monai.zero_shot.task import Task
-from hma_monai.zero_shot.text import TextSettings, Vocabulary, embed, load_vocabulary, read_descriptions
+from hma_monai.zero_shot.text import (
+    TextSettings,
+    Vocabulary,
+    embed,
+    label_descriptions,
+    load_vocabulary,
+    read_descriptions,
+)
 
 TEXTS = {"Edema": "edema", "Mass": "a mass", "Hernia": "hernia"}
 
@@ -19,13 +28,30 @@ def test_pooling_is_the_papers_or_the_mean(tiny_encoder, quick):
     folder = quick["text_encoder"]
     model = BertModel.from_pretrained(folder)
     tokens = model(**AutoTokenizer.from_pretrained(folder)("a mass", return_tensors="pt")).last_hidden_state[0]
-    torch.testing.assert_close(embed(["edema", "a mass"], folder)[0][1], model.pooler.dense(tokens[0]).tanh())
-    torch.testing.assert_close(embed(["a mass"], folder, "mean")[0][0], tokens.mean(0))
+    torch.testing.assert_close(
+        embed(["edema", "a mass"], folder)[0][1], F.normalize(model.pooler.dense(tokens[0]).tanh(), dim=0)
+    )
+    torch.testing.assert_close(embed(["a mass"], folder, "mean")[0][0], F.normalize(tokens.mean(0), dim=0))
 
     without = tiny_encoder(pooler=False)
     assert embed(["edema"], without)[1] == "mean"
     with pytest.raises(InputError, match="no trained pooler"):
         embed(["edema"], without, "pooler")
+
+
+def test_each_sentence_counts_the_same(quick):
+    sentences = ["Fluid, e.g. pus, of approx. 3 cm.", "Acute!", "In inpatients"]
+    found = embed([*sentences, " ".join(sentences)], quick["text_encoder"])[0]
+    torch.testing.assert_close(found[:3].norm(dim=1), torch.ones(3))  # so none of them was cut in two
+    torch.testing.assert_close(found[3], found[:3].mean(0))
+
+
+def test_the_users_descriptions_come_before_the_shipped_ones():
+    labels, own = [*CHEXPERT_LABELS, *NIH_LABELS, "rib_fracture"], {"Edema": "wet lungs"}
+    found = label_descriptions(TextSettings(descriptions=own), [*labels, "Bezoar"])
+    assert set(found) == set(labels)
+    assert found["Edema"] == "wet lungs"
+    assert label_descriptions(TextSettings(descriptions=own, shipped_descriptions=False), labels) == own
 
 
 def test_the_dictionary_by_hand():
