@@ -53,8 +53,9 @@ class FineTuningRecipe(SupervisedRecipe, CheckpointSettings):
     """Fine-tuning: a ViT's stochastic depth in the last block; it rises from 0 in the first."""
     weight_decay: NonNegativeFloat = 0.05
     """Fine-tuning: AdamW's decay, on matrices only."""
-    patience: PositiveInt = 3
-    """Fine-tuning: stop after this many epochs without a lower loss on the held-back patients."""
+    patience: PositiveInt | None = None
+    """Fine-tuning: stop after this many epochs without a lower loss on the held-back patients. By default
+    the schedule runs to its end, where most of the gain comes."""
     auxiliary_labels: Many[str] | None = None
     """Fine-tuning: labels that are learned beside `labels` and give no output. By default all others in the table."""
     head_masks: bool | None = None
@@ -196,7 +197,7 @@ class FineTuner(ResumableTrainer):
 
     @property
     def last_step(self) -> int:
-        if len(self._losses) > self.best_epoch + self.settings.patience:
+        if self.settings.patience and len(self._losses) > self.best_epoch + self.settings.patience:
             return self.progress.step
         return super().last_step
 
