@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 
 import pytest
 from pydicom.data import get_testdata_file
@@ -177,7 +178,9 @@ def unchanged(run, results):
 @pytest.mark.parametrize(("bundle", "config", "name"), CASES)
 def test_a_changed_id_changes_the_run_or_is_refused(bundle, config, name, run, changes, results, unchanged, tmp_path):
     if (name, config) == ("cache_dir", "inference") and bundle != PRETRAINING:  # it caches only DICOM headers
-        run(bundle, config, dataset_dir=get_testdata_file("CT_small.dcm"), cache_dir=str(tmp_path / "here"))
+        for file in ("a.dcm", "b.dcm"):
+            shutil.copy(get_testdata_file("CT_small.dcm"), tmp_path / file)
+        run(bundle, config, dataset_dir=str(tmp_path), cache_dir=str(tmp_path / "here"))
         assert any((tmp_path / "here").iterdir())
     elif name in ("output_dir", "cache_dir"):
         run(bundle, config, **{name: str(tmp_path / "here")})

@@ -167,19 +167,19 @@ def test_only_new_and_changed_files_are_read_again(tmp_path, read, opened):
 
 
 def test_a_damaged_cache_gives_no_wrong_patient(tmp_path, read):
-    path = write(tmp_path / "a", PatientID="A17")
-    read(path)
+    paths = [write(tmp_path / name, PatientID="A17") for name in "ab"]
+    read(*paths)
     [file] = (tmp_path / "cache" / "headers").iterdir()
     whole = gzip.compress(gzip.decompress(file.read_bytes()), compresslevel=0)
     for damaged in (b"", whole[:-9], bytes(len(whole)), whole.replace(b"A17", b"A18")):
         file.write_bytes(damaged)
-        assert read(path).patient.tolist() == ["A17"]
+        assert read(*paths).patient.tolist() == ["A17"] * 2
 
 
 def test_the_cache_is_private_and_optional(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    path = write(tmp_path / "a", PatientID="A")
-    read_headers([path])
+    paths = [write(tmp_path / name, PatientID="A") for name in "ab"]
+    read_headers(paths)
     made = [tmp_path / "hma-monai", *(tmp_path / "hma-monai").rglob("*")]
     assert len(made) == 3 and {entry.stat().st_mode & 0o077 for entry in made} == {0}
-    assert read_headers([path], tmp_path / "a" / "not a folder").patient.tolist() == ["A"]
+    assert read_headers(paths, tmp_path / "a" / "not a folder").patient.tolist() == ["A"] * 2

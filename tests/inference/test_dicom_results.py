@@ -206,6 +206,12 @@ def test_a_rerun_gives_the_same_uids_and_leaves_no_stale_file(film, infer, out, 
     assert not set(first) & set(names_in(tmp_path / "out"))
 
 
+def test_no_header_is_cached_outside_cache_dir(export, infer, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "default"))
+    infer(export / "whole", dicom_results=True, cache_dir=tmp_path / "cache")
+    assert not (tmp_path / "default").exists()
+
+
 def test_our_results_are_never_scored(out, export, infer, tmp_path, capsys):
     with pytest.raises(InputError, match="results of hma-monai"):
         infer(out / "dicom")

@@ -90,7 +90,7 @@ def _cached(paths: list[str], cache_dir: Path) -> list[list[str]]:
                 failed.add(path)  # perhaps a disk that was away, so it is not remembered
             else:
                 known[path] = [identities[path], *header]
-        if len(failed) < len(new):
+        if len(failed) < len(new) and len(paths) > 1:  # files that are asked for one by one would each leave a cache
             _save(known, file)
     return [list(Header()) if path in failed else known[path][1:] for path in paths]
 

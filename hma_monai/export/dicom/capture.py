@@ -10,6 +10,7 @@ from matplotlib import get_data_path
 from PIL import Image, ImageDraw, ImageFont
 from pydicom import Dataset
 
+from ...classifier.heat_maps import draw_heat_map
 from .case import RESEARCH_ONLY, Case, Output, file_with, long_string
 from .source import Source
 
@@ -33,13 +34,22 @@ def outputs_to_show(case: Case) -> list[Output]:
     return [output for output in decided if output.positive] or likeliest
 
 
-def secondary_capture(case: Case, source: Source, picture: Image.Image, output: Output | None, number: int) -> Dataset:
-    """`picture` bears the map of `output`, or none. It is instance `number` in a series of this source's own."""
-    model = case.model
+def secondary_capture(
+    case: Case,
+    source: Source,
+    picture: Image.Image,
+    number: int = 1,
+    output: Output | None = None,
+    heat_map: np.ndarray | None = None,
+) -> Dataset:
+    """`picture` under any `heat_map` of `output`. It is instance `number` in a series of this source's own."""
+    model, description, legend = case.model, "No heat map", []
+    if output and heat_map is not None and heat_map.any():  # the lowest grade, for one, has none
+        picture, description = draw_heat_map(picture, heat_map), f"Heat map of {output.name}"
+        legend = [("Colours show the model's evidence, not the outline of a finding.", _GREY)]
     result = output.describe() if output else "; ".join(case.summary())
     lines = [(result, _WHITE)] + [(f"The result is for {case.scope()}.", _WHITE)] * (case.unit != "image")
-    lines += [("Colours show the model's evidence, not the outline of a finding.", _GREY)] * bool(output)
-    lines += [(f"{model.name} {model.version}, weights {model.sha256[:12]}", _GREY)]
+    lines += [*legend, (f"{model.name} {model.version}, weights {model.sha256[:12]}", _GREY)]
     capture = sc.SCImage(
         pixel_array=np.asarray(_lettered(picture, [(RESEARCH_ONLY, _WARNING)], lines)),
         photometric_interpretation="RGB",
@@ -59,7 +69,7 @@ def secondary_capture(case: Case, source: Source, picture: Image.Image, output: 
     reference.ReferencedSOPInstanceUID = source.reference.SOPInstanceUID
     capture.update(deepcopy(source.picture))
     capture.SourceImageSequence, capture.ConversionType = [reference], "WSD"
-    capture.DerivationDescription = long_string(f"Heat map of {output.name}" if output else "No heat map")
+    capture.DerivationDescription = long_string(description)
     capture.ImageComments = f"{RESEARCH_ONLY} {result}"
     return file_with(capture, source)
 

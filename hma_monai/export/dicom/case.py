@@ -46,7 +46,7 @@ class Output(NamedTuple):
 
     @classmethod
     def of(cls, row: dict[str, Any], label: str) -> "Output":
-        cells = {name: None if pd.isna(row.get(name)) else row[name] for name in cls._fields[2:]}
+        cells: dict[str, Any] = {name: None if pd.isna(row.get(name)) else row[name] for name in cls._fields[2:]}
         cells["positive"] = None if cells["positive"] is None else bool(cells["positive"])
         return cls(row["label"], label, **cells | ({} if row.get("zero_shot") else {"score": None}))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from pydicom import Dataset
 
-from ...classifier.heat_maps import HeatMapper, draw_heat_map
+from ...classifier.heat_maps import HeatMapper
 from ...classifier.model import Model, Predicted
 from ...classifier.results import label_of_each
 from ...core import stored
@@ -71,8 +71,8 @@ class DicomWriter:
         for row, source in sources.items():
             picture = at_capture_size(read_picture(paths[row]))
             if not shown:
-                yield [row], secondary_capture(case, source, picture, None, 1)
+                yield [row], secondary_capture(case, source, picture)
                 continue
             maps = self.mapper(paths[row], [output.name for output in shown], (picture.height, picture.width))
             for number, (output, heat_map) in enumerate(zip(shown, maps, strict=True), 1):
-                yield [row], secondary_capture(case, source, draw_heat_map(picture, heat_map), output, number)
+                yield [row], secondary_capture(case, source, picture, number, output, heat_map)
