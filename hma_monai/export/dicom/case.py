@@ -48,7 +48,8 @@ class Output(NamedTuple):
     def of(cls, row: dict[str, Any], label: str) -> "Output":
         cells: dict[str, Any] = {name: None if pd.isna(row.get(name)) else row[name] for name in cls._fields[2:]}
         cells["positive"] = None if cells["positive"] is None else bool(cells["positive"])
-        return cls(row["label"], label, **cells | ({} if row.get("zero_shot") else {"score": None}))
+        cells["score"] = cells["score"] if row.get("zero_shot") else None
+        return cls(row["label"], label, **cells)
 
     def describe(self) -> str:
         if self.abstained:
