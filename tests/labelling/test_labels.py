@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from scipy.stats import ttest_1samp
 from sklearn.metrics import cohen_kappa_score
 
-from hma_monai import InputError
+from hma_monai import InputError, load_model, run_bundle
 from hma_monai.labelling.agreement import agreement, cohens_kappa
 from hma_monai.labelling.cases import open_case
 from hma_monai.labelling.comparison import held_out_logits, verdict
@@ -295,3 +295,19 @@ def test_a_lease_ends(make_studies, trained, monkeypatch):
         assert loop.next_image("blind", "two", "Ben", page=True) != first
         loop.worklist.hold(first, "one", "Anna")
         assert loop.next_image("blind", "three", "Cleo", page=True) == first
+
+
+def test_blind_answers_set_thresholds_and_give_a_test_score(make_studies, trained, tmp_path):
+    folder, truth = make_studies()
+    with open_loop(loop_settings(folder, {"model": trained, "blind_share": 0.75})) as loop:
+        read(loop, truth, "epistemic", "Anna", 8)
+        blind = read(loop, truth, "blind", "Anna", 50)
+        loop.retrain()
+    keys = {"model": loop.model_folder, "dataset_dir": folder / "labelling/blind.csv", "output_dir": tmp_path / "new"}
+    run_bundle("chest_xray_classification", "adapt", **keys, report=False, bootstrap_resamples=20)
+    scored = pd.read_csv(tmp_path / "new/predictions.csv")
+    found = {(row.image.removeprefix("../"), row.label): row.truth for row in scored.itertuples()}
+    assert found == {(image, label): answer for image in blind for label, answer in truth[image].items()}
+    assert "auroc" in set(pd.read_csv(tmp_path / "new/metrics.csv")["metric"])
+    old, new = (load_model(model).predict(folder / "4.png")["threshold"] for model in (trained, tmp_path / "new"))
+    assert old[0] != new[0]
