@@ -159,10 +159,12 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="with a linear head")
     parser.add_argument("data", type=Path, nargs="+", help="the images' folder, and for boxes their table")
     parser.add_argument("--split", choices=["train", "test"], default="test", help="tune on train only")
+    parser.add_argument("--cost_only", action="store_true")
     arguments = parser.parse_args()
     model = load_model(arguments.model)
     findings = list(boxes(model, *arguments.data) if arguments.regions == "boxes" else masks(model, *arguments.data))
-    print(summary(pointing_game(model, findings, arguments.split)).to_string())
+    if not arguments.cost_only:
+        print(summary(pointing_game(model, findings, arguments.split)).to_string(), flush=True)
     print(cost(model, [finding.path for finding in findings[:10]]))
 
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from .model import Model
 
 _COLOURS = np.array([(0, 60, 255), (0, 200, 255), (120, 255, 60), (255, 255, 0)])
-"""From faint to strong. None of them is a colour of a retina or of an X-ray."""
+"""From faint to strong. There is no red, which a retina would swallow."""
 _MOST_OPACITY = 0.55
 _FAINTEST = 0.2
 

@@ -17,7 +17,7 @@ from .vit import VisionTransformer
 M = TypeVar("M", bound=nn.Module)
 _MOST_LEADING_TOKENS = 8  # CLS, distillation and registers
 _LEAST_SIDE = 3
-_SMOOTHING_CELLS, _SMOOTHING_SHARES = 1.5, (1 / 24, 1 / 9)
+_SMOOTHING_CELLS, _SMOOTHING_SHARES = 1.25, (1 / 32, 1 / 9)
 """The Gaussian's σ in cells of the grid, and its limits as shares of the image's side."""
 
 
@@ -38,12 +38,12 @@ class Taps:
         self.depths: list[int] = []
         """For each of the `activations`, its place among the taps. Sampled passes repeat them."""
         self.side, self.covered, self.takes_pixels = 0, 1.0, False
-        self.early = 1
-        """How many of the taps lie in the network's first half; at least one."""
+        self.early = 0
+        """How many of the taps are early ones. With none, the first is early and late at once."""
         if (blocks := _blocks(network)) and network.architecture:
             self.side = network.image_size // network.architecture.patch_size
             self.covered = self.side * network.architecture.patch_size / network.image_size
-            self.early = max(len(blocks) // 2 - len(blocks) // 3, 1)
+            self.early = len(blocks) // 6
             for depth, block in enumerate(blocks[len(blocks) // 3 :]):
                 block.register_forward_pre_hook(partial(self._keep_input, depth))
         elif found := _last_map(network, device):
@@ -60,15 +60,16 @@ class Taps:
         """(size, size), given a score's gradient for each of the `activations`.
 
         To first order, gradient × (activation − its mean over the image) is what each channel would cost the score if
-        that place were ordinary. Its sum over channels and taps is weighted by the square of its length in the
-        early taps, which says where anything is at stake, for the score or against.
+        that place were ordinary. Its sum over channels at the late taps is weighted by the square of its length at
+        the early ones, which says where anything is at stake, for the score or against.
         """
         losses, lengths = [], []
         for depth, activation, gradient in zip(self.depths, self.activations, gradients, strict=True):
             values = self.on_grid(activation.detach())
             costs = self.on_grid(gradient) * (values - values.mean((1, 2), keepdim=True))
-            losses.append(costs.sum(0))
-            if depth < self.early:
+            if depth >= self.early:
+                losses.append(costs.sum(0))
+            if depth < max(self.early, 1):
                 lengths.append(costs.norm(dim=0))
         loss, length = (self.smoothed(torch.stack(parts).sum(0).cpu(), size) for parts in (losses, lengths))
         return loss.clamp(min=0) * (length / length.max().clamp(min=torch.finfo().tiny)) ** 2

@@ -130,6 +130,7 @@ def _score_model(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]
                 seen.where(readout.learned, math.nan).numpy(), unseen.numpy(), classifier.similarities
             ),
             ablations={},
+            models=[model],
             provenance=Provenance(
                 title=TITLE,
                 facts=model.facts,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from ..reporting.facts import label_notes, provenance_notes, training_facts
 from ..workflows.leakage import load_splits
 from ..workflows.train import config_record
 from .baselines import Methods, ablations, baselines, ceiling
-from .model import TITLE
+from .model import TITLE, ZeroShotModel
 from .realism import nearest_images, realism_table
 from .report import method_sections
 from .results import NEAREST, REALISM, RESULT_FILES, Outcome, Scored, write_results
@@ -108,9 +108,14 @@ class Experiment:
             methods=baselines(trial, test) | ceiling(trial, self.split("train"), test),
             ablations=self.ablations(trial, test),
             provenance=provenance,
+            models=[self.model()],
             more_sections=lambda: method_sections(trial, test, realism),
         )
         return write_results(folder, outcome, settings)
+
+    def model(self, **more: Any) -> ZeroShotModel:
+        classifier, labels = self.trial.classifier(self.backbones.encoders).cpu(), self.task.dataset.labels
+        return ZeroShotModel(classifier=classifier, labels=labels, preprocessing=self.backbones.preprocessing, **more)
 
     def facts(self) -> dict[str, str]:
         settings, trial = self.settings, self.trial

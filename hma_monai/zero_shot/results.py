@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from ..classifier.heat_maps import with_heat_maps
+from ..classifier.model import Model
 from ..core.distributed import say
 from ..core.files import write_csv
 from ..data.manifest import Manifest
@@ -47,6 +49,8 @@ class Outcome:
     """Our method and its baselines."""
     ablations: Methods
     provenance: Provenance
+    models: Sequence[Model] = ()
+    """The one whose heat maps the page of mistakes shows."""
     more_sections: Callable[[], list[Section]] = list
 
 
@@ -75,7 +79,7 @@ def write_results(folder: Path, outcome: Outcome, settings: ScoreSettings) -> Sc
     predictions = predictions.assign(zero_shot=labels.isin(unseen).astype(int), verdict=labels.map(marked))
     write_csv(folder / PREDICTIONS, predictions)
     if settings.report:
-        mistakes = write_mistakes(folder, [result], settings.mistakes)
+        mistakes = write_mistakes(folder, [with_heat_maps(result, *outcome.models)], settings.mistakes)
         sections = [
             *score_sections(comparison, result, unseen),
             mistakes,

@@ -34,10 +34,7 @@ class ZeroShotTrainer:
                 metrics, summary, marks = experiment.score()
                 verdict = f"From the training run: {summary}"
                 scores = {f"On the test split ({size_of(test)}), with 95% intervals:": card_cells(metrics)}
-            model = ZeroShotModel(
-                classifier=experiment.trial.classifier(experiment.backbones.encoders).cpu(),
-                labels=task.dataset.labels,
-                preprocessing=experiment.backbones.preprocessing,
+            model = experiment.model(
                 table_policy=settings.part(TablePolicy).model_dump(exclude={"skip_unreadable"}),
                 training_fingerprint=task.dataset.split("train").fingerprint(),
                 pretrained_on=experiment.backbones.pretrained_on,

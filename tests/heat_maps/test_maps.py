@@ -54,6 +54,7 @@ class OwnVit(nn.Module):
 ENCODERS = {name: VIT | {"attention": name, "passes": 2} for name in VARIANTS} | {
     # In an untrained network, colder noise would decide where it looks.
     **{name: VIT | dict(attention=name, passes=2, gumbel_temperature=9) for name in ("gumbel", "gumbel_centroids")},
+    "deep": VIT | {"depth": 6},
     "mean_max": VIT | {"pooling": "mean_max"},
     "timm ViT": TIMM | dict(name="vit_small_patch14_reg4_dinov2", model_args=SMALL, pooling="mean_max"),
     "timm ConvNet": TIMM | dict(name="resnet10t", model_args=dict(channels=[8] * 4, output_stride=8)),
@@ -131,7 +132,7 @@ def test_under_mean_pooling_and_a_linear_head_it_is_a_weighted_class_activation_
     weights = model.classifier.readout.heads[0].linear.weight[0]
     parts = (weights[:, None, None] * network.network.patch_tokens(image[None])[0]).detach().numpy()
     parts -= parts.mean((1, 2), keepdims=True)
-    loss, length = (gaussian_filter(each, 1.5, mode="constant") for each in (parts.sum(0), np.sqrt((parts**2).sum(0))))
+    loss, length = (gaussian_filter(each, 1.25, mode="constant") for each in (parts.sum(0), np.sqrt((parts**2).sum(0))))
     expected, found = loss.clip(0) * length**2, Attribution(model.classifier)(image, [0])[0][0].numpy()
     np.testing.assert_allclose(found / found.max(), expected / expected.max(), atol=2e-3)
 

@@ -1,13 +1,13 @@
 """`--heat_maps true`."""
 
-import os
+import re
+import runpy
 import shutil
-import subprocess
 import sys
 from dataclasses import replace
 
-import numpy as np
 import pandas as pd
+import pytest
 from PIL import Image
 
 from hma_monai import draw_heat_map, load_model
@@ -61,14 +61,33 @@ def test_labels_give_distinct_names_that_stay_in_the_folder(model):
     assert list(names.values()) == ["a-1", "A-2", "_", "x=1"]
 
 
-def test_a_packed_bundle_draws_the_same_with_its_own_code(model, infer, chest_phantoms, tmp_path):
-    (site := tmp_path / "site").mkdir()
-    shutil.copy(min((chest_phantoms / "images").iterdir()), site)
-    pack(model, packed := tmp_path / "packed")
-    command = [sys.executable, "-m", "monai.bundle", "run", "--config_file", "configs/inference.json"]
-    keys = ["--dataset_dir", site, "--output_dir", tmp_path / "theirs", "--heat_maps", "true"]
-    subprocess.run([*command, *keys], cwd=packed, env=os.environ | {"PYTHONPATH": ""}, check=True)
-    infer(site, heat_maps=True)
-    assert index_of(tmp_path / "theirs")["label"].tolist() == LABELS
-    for file in index_of(tmp_path / "out")["file"]:
-        np.testing.assert_array_equal(*(Image.open(tmp_path / run / file) for run in ("out", "theirs")))
+def test_a_packed_bundle_draws_the_same_with_its_own_code(model, infer, film, tmp_path, monkeypatch):
+    image, runs = film(tmp_path / "site" / "chest.dcm", 0), (tmp_path / "out", tmp_path / "theirs")
+    infer(image, heat_maps=True)
+    pack(model, tmp_path / "packed")
+    monkeypatch.syspath_prepend(tmp_path / "packed")
+    try:
+        infer(image, tmp_path / "packed", heat_maps=True, output_dir=runs[1])
+        assert "scripts.networks.taps" in sys.modules
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "scripts"]:
+            del sys.modules[name]
+    assert index_of(runs[1])["label"].tolist() == LABELS
+    for file in index_of(runs[0])["file"]:
+        assert (runs[0] / file).read_bytes() == (runs[1] / file).read_bytes()
+
+
+def test_the_manuals_examples_run(model, film, tmp_path, monkeypatch, request):
+    page = (request.config.rootpath / "docs/heat_maps.md").read_text()
+    command, example = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)[:2]
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(model, "runs/chest")
+    film(tmp_path / "data/export/chest.dcm", 0)
+    monkeypatch.setattr(sys, "argv", [*command.replace("\\\n", "").split()[2:], "--logging_file", "False"])
+    with pytest.warns(match="parsing config_file"):
+        runpy.run_module("monai.bundle", run_name="__main__")
+    exec(example, {})
+    assert (
+        Image.open("where.png").tobytes()
+        == Image.open(f"runs/maps/{index_of(tmp_path / 'runs/maps')['file'][0]}").tobytes()
+    )
