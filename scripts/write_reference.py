@@ -20,6 +20,7 @@ SECTIONS = {
     "Classifier training": ("chest_xray_classification", "train"),
     "Classifier evaluation": ("chest_xray_classification", "evaluate"),
     "Classifier inference": ("chest_xray_classification", "inference"),
+    "Classifier adaptation": ("chest_xray_classification", "adapt"),
     "Zero-shot training": ("chest_xray_zero_shot", "train"),
     "Zero-shot evaluation": ("chest_xray_zero_shot", "evaluate"),
     "Zero-shot inference": ("chest_xray_zero_shot", "inference"),

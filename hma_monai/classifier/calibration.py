@@ -68,22 +68,29 @@ class Calibration(nn.Module):
             self.register_buffer(name, getattr(self, name))
 
     def fit(
-        self, held_out: Tensor, targets: Tensor, settings: CalibrationSettings, inherited: Tensor | float = 0.0
+        self,
+        held_out: Tensor,
+        targets: Tensor,
+        settings: CalibrationSettings,
+        inherited: Tensor | float = 0.0,
+        frozen: Tensor | None = None,
     ) -> None:
         """Both are (cases, problems), with NaN for unknown. A problem with no target stays as it is.
 
         Args:
             inherited: the `support` that an earlier fit still lends.
+            frozen: (problems,): those that keep their probabilities, and get only new thresholds and sets.
         """
         self.keep_bounds()
-        for problem, logits, truth in _with_both_classes(self.scaled(held_out), targets):
+        free = targets if frozen is None else targets.where(~frozen, torch.nan)
+        for problem, logits, truth in _with_both_classes(self.scaled(held_out), free):
             temperature, shift = fit_temperature(logits, truth) if settings.calibrate else (1.0, 0.0)
             self.temperature[problem] *= temperature
             self.shift[problem], self.fitted[problem] = self.shift[problem] / temperature + shift, True
         if settings.calibrate:
             counted = targets.where(held_out.isfinite() | held_out.isnan().all(0), torch.nan)
             counts = torch.stack([(counted == truth).sum(0) for truth in (0, 1)]) + inherited
-            self.support.copy_(counts.where(targets.isfinite().any(0), self.support))
+            self.support.copy_(counts.where(free.isfinite().any(0), self.support))
         self.fit_decisions(self.kinds.output_logits(self(held_out)), self.kinds.output_targets(targets), settings)
 
     def fit_decisions(self, held_out: Tensor, targets: Tensor, settings: CalibrationSettings) -> None:
@@ -92,16 +99,17 @@ class Calibration(nn.Module):
         self.lowest_positive[anew], self.highest_negative[anew] = -torch.inf, torch.inf
         for output, logits, truth in _with_both_classes(held_out, targets):
             positives, negatives = logits[truth == 1], logits[truth == 0]
-            thresholds = lower_limit(positives, np.append(np.arange(_STEPS) / _STEPS, settings.sensitivity))
-            thresholds = torch.as_tensor(thresholds.clip(positives.min()), dtype=torch.float32)
+            # The k-th lowest of n scores is reached with probability 1 − k / (n + 1): Weibull's plotting position.
+            missed = 1 - np.append(np.arange(_STEPS) / _STEPS, settings.sensitivity)
+            thresholds = torch.as_tensor(np.quantile(positives, missed, method="weibull"), dtype=torch.float32)
             self.thresholds[output], self.threshold[output] = thresholds[:-1], thresholds[-1]
-            self.lowest_positive[output] = float(lower_limit(positives, settings.coverage))
-            self.highest_negative[output] = -float(lower_limit(-negatives, settings.coverage))
+            self.lowest_positive[output] = lower_limit(positives, settings.coverage)
+            self.highest_negative[output] = -lower_limit(-negatives, settings.coverage)
 
     def set_sensitivity(self, sensitivity: float) -> None:
         """Move the thresholds to where `fit` would have put them for this target, rounded up to three decimals."""
         found = self.thresholds[:, min(math.ceil(sensitivity * _STEPS - 1e-6), _STEPS - 1)]
-        if not self.fitted.any() or (found.isnan() & self.lowest_positive.isfinite()).any() or found.isnan().all():
+        if found.isnan().all() or (found.isnan() & (self.threshold != 0)).any():
             raise InputError(
                 "This model keeps no threshold for another sensitivity: it had too few labels, or is from an earlier "
                 "release. Give --sensitivity to train.json, or to adapt.json with labelled images."
@@ -167,7 +175,7 @@ def fit_temperature(logits: np.ndarray, truth: np.ndarray) -> tuple[float, float
     return temperature, float(centre + offset - centre / temperature)
 
 
-def lower_limit(scores: np.ndarray, share: float | np.ndarray) -> np.ndarray:
+def lower_limit(scores: np.ndarray, share: float) -> float:
     """The highest value that a new score of the same kind reaches with probability `share`; −∞ if they are too few."""
-    rank = np.floor((1 - share) * (len(scores) + 1) + 1e-9).astype(int)
-    return np.append(-np.inf, np.sort(scores))[rank.clip(max=len(scores))]
+    rank = math.floor((1 - share) * (len(scores) + 1) + 1e-9)
+    return float(np.sort(scores)[min(rank, len(scores)) - 1]) if rank else -math.inf

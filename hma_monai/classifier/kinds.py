@@ -221,6 +221,11 @@ class LabelKinds:
         """(outputs,): the same."""
         return torch.cat([part.by_label(own, part.outputs) for part, own in self._problems(flags)])
 
+    def summed_by_label(self, values: Tensor) -> Tensor:
+        """(problems,): the sum of the `values` of all problems of the same label."""
+        together = torch.stack([self.for_problems(one) for one in torch.eye(self.problems, dtype=torch.bool)])
+        return values @ together.to(values)
+
     def samples(self, logits: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         """Sampled logits (images, outputs, samples) and their weights, from the problems' normal distributions."""
         drawn = [part.samples(*own) for part, *own in self._problems(logits, variance)]

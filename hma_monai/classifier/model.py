@@ -1,13 +1,15 @@
 """A trained classifier with all that is needed to use it."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -25,6 +27,7 @@ from ..metrics.prediction_rows import prediction_table
 from ..metrics.predictions import Predictions, Unit
 from ..networks.batches import Images
 from ..transforms.pipeline import Pipeline
+from .calibration import CalibrationSettings
 from .chunks import Chunk, LeftOutFiles, Plan, without_spare_views
 from .features import uncached_features
 from .heat_maps import HeatMapper
@@ -160,6 +163,16 @@ class Model:
             >>> draw_heat_map("a.png", model.heat_maps("a.png", ["Cardiomegaly"])[0]).save("where.png")
         """
         return HeatMapper(self)(path, labels, shape, faded)
+
+    def with_sensitivity(self, sensitivity: float) -> Self:
+        """The same model with its thresholds set for another target, from the held-out scores that it keeps."""
+        target = CalibrationSettings.parse({"sensitivity": sensitivity}).sensitivity
+        classifier = deepcopy(self.classifier, {id(encoder): encoder for encoder in self.classifier.encoders})
+        own, *of_units = classifier.readout.calibrations()
+        for calibration in (own, *(one for one in of_units if one.fitted.any())):
+            calibration.set_sensitivity(target)
+        facts = {name: re.sub(r"(?<=a sensitivity of )\S+", f"{target:g}", fact) for name, fact in self.facts.items()}
+        return replace(self, classifier=classifier, facts=facts)
 
     def plan(self, images: Manifest, unit: Unit | None = None) -> Plan:
         """How `images` are to be predicted. This refuses a unit before any work is done."""

@@ -1,5 +1,8 @@
 """How unlike the training images an image is."""
 
+from collections.abc import Callable
+from copy import deepcopy
+
 import torch
 from torch import Tensor, nn
 
@@ -24,17 +27,26 @@ class Novelty(nn.Module):
         self.register_buffer("limit", torch.tensor(torch.nan))
 
     def fit(self, features: Tensor, examples: Examples) -> None:
-        if examples.count_patients() < FEWEST_PATIENTS:
-            return
-        # An image is nearer to statistics that it helped to make, so the limit comes from held-out patients.
+        if examples.count_patients() >= FEWEST_PATIENTS:
+            self._fit(features, examples, FeaturePCA.fit)
+
+    def move_to(self, features: Tensor, examples: Examples) -> None:
+        """Make another site's images the usual ones. A few cannot give new axes, but the old ones serve well."""
+        if not self.limit.isfinite():
+            self.fit(features, examples)
+        elif examples.count_patients() >= PATIENTS_PER_STATISTIC:
+            self._fit(features, examples, FeaturePCA.move_to)
+
+    def _fit(self, features: Tensor, examples: Examples, learn: Callable[[FeaturePCA, Tensor, int], None]) -> None:
+        """An image is nearer to statistics that it helped to make, so the limit comes from held-out patients."""
         sample = torch.arange(len(features), device=features.device) % (1 + len(features) // MOST_ROWS) == 0
         distances = []
         for fold in examples.folds.unique():
-            spread, others = FeaturePCA(features.shape[1]).to(features.device), sample & (examples.folds != fold)
-            spread.fit(features[others], examples.count_patients(others))
+            spread, others = deepcopy(self.spread), sample & (examples.folds != fold)
+            learn(spread, features[others], examples.count_patients(others))
             distances.append(_distance(spread, features[sample & ~others]))
         self.limit.copy_(torch.cat(distances).quantile(USUAL_SHARE, interpolation="higher").clamp(min=1e-6))
-        self.spread.fit(features[sample], examples.count_patients(sample))
+        learn(self.spread, features[sample], examples.count_patients(sample))
 
     def forward(self, features: Tensor) -> Tensor:
         """(images, width) to (images,)."""

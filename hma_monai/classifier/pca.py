@@ -1,12 +1,14 @@
 """Where the training features lie, in statistics too coarse to give back any one patient."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 AXES = 64
 PATIENTS_PER_STATISTIC = 10
 """The mean, and each further axis, needs this many patients. A full covariance of few images would span them."""
 MOST_ROWS = 10_000
+_PATIENTS_OF_INERTIA = 20
 
 
 def standardisation(features: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,10 +44,18 @@ class FeaturePCA(nn.Module):
         self.inverse_scale.copy_(1 / scale)
         width = len(mean)
         count = min(AXES, width // 2, patients // PATIENTS_PER_STATISTIC - 1)
-        self.axes[:, :count] = main_axes((features - mean) / scale, count)
+        self.axes.copy_(F.pad(main_axes((features - mean) / scale, count), (0, AXES - count)))
+        self.variances.copy_(self._variances_of(features))
+
+    def move_to(self, features: Tensor, patients: int) -> None:
+        """Keep the scale and the axes. Take the mean of `features`, and their variances as far as they are known."""
+        self.mean.copy_(features.mean(0))
+        self.variances.lerp_(self._variances_of(features), patients / (patients + _PATIENTS_OF_INERTIA))
+
+    def _variances_of(self, features: Tensor) -> Tensor:
         variances = self(features).mean(0)
-        variances[-1] /= width - count
-        self.variances.copy_(variances.clamp(min=1e-6))
+        variances[-1] /= len(self.mean) - self.axes.any(0).sum()
+        return variances.clamp(min=1e-6)
 
     def forward(self, features: Tensor) -> Tensor:
         """(images, axes + 1): the squared distance from the mean along each axis, and off them all."""

@@ -22,7 +22,7 @@ from .uncertainty import logit_of_mean
 
 WIDENINGS = (0.5, 2, 8, 32, 128, 512)
 """Multiples of the prior's variance: the usual one, then those for a head that is more wrong than it knows."""
-_EVIDENCE = 2.0
+EVIDENCE = 2.0
 """Each step away from the usual widening, and also making no change, must gain this many nats on held-out patients."""
 
 
@@ -34,10 +34,14 @@ class Retrained(NamedTuple):
     """(labels,): of the shipped head on the new labels; NaN for a label without any."""
     nll_after: Tensor
     """(labels,): the same for the new head, each patient scored by a fit without them."""
+    held_out: Tensor
+    """(images, labels): the raw logits of those fits."""
+    inherited: Tensor
+    """(2, labels): how many of the shipped calibration's cases still count. A prior n times as wide is worth 1/n."""
 
 
 @torch.no_grad()
-def retrain(shipped: Readout, features: Features, examples: Examples) -> Retrained:
+def retrain(shipped: Readout, features: Features, examples: Examples, usual: float = WIDENINGS[0]) -> Retrained:
     """An updated copy of `shipped`. A label is left alone if the update does clearly worse on held-out patients.
 
     Calibration, thresholds and prediction sets are kept. The update is fitted on the calibrated scale, which is right
@@ -46,15 +50,27 @@ def retrain(shipped: Readout, features: Features, examples: Examples) -> Retrain
     readout, targets = deepcopy(shipped), examples.targets
     members = zip(readout.heads, readout.members(features), strict=True)
     updates = [_Update(head, member[:, 0], examples, readout.calibration) for head, member in members]
-    held_out = readout.calibration(logit_of_mean(torch.stack([update.held_out for update in updates], -1)))
-    losses = cross_entropy(held_out, targets.expand_as(held_out)).sum(1)  # (1 + widenings, labels)
-    handicaps = _EVIDENCE * (torch.arange(len(losses)) - 1).abs()
+    held_out = logit_of_mean(torch.stack([update.held_out for update in updates], -1))
+    losses = cross_entropy(readout.calibration.scaled(held_out), targets.expand_as(held_out)).sum(
+        1
+    )  # (candidates, labels)
+    handicaps = EVIDENCE * (torch.arange(len(losses)) - 1 - WIDENINGS.index(usual)).abs()
+    handicaps[0] = EVIDENCE
     counts, both_classes = targets.isfinite().sum(0), (targets == 0).any(0) & (targets == 1).any(0)
     choice = (losses + handicaps[:, None]).argmin(0) * (both_classes | (shipped.learned & (counts > 0)))
     for update in updates:
         update.apply(choice)
     readout.learned |= choice > 0
-    return Retrained(readout, choice > 0, losses[0] / counts, losses.gather(0, choice[None])[0] / counts)
+    support, labels = shipped.calibration.support, torch.arange(len(choice))
+    support = support.where(support.isfinite(), 1 / updates[0].prior.intercept_variance)  # no more than either class
+    return Retrained(
+        readout,
+        changed=choice > 0,
+        nll_before=losses[0] / counts,
+        nll_after=losses[choice, labels] / counts,
+        held_out=held_out[choice, :, labels].T,
+        inherited=support / torch.tensor((1, *WIDENINGS)).clamp(min=1)[choice],
+    )
 
 
 class _Update:
@@ -88,7 +104,7 @@ class _Update:
                 self.weights[candidate, label] = weights[-1] * temperature
                 self.held_out[candidate, :, label] += (held_out - offset) * temperature
                 loss = float(cross_entropy(held_out, targets[-1]).sum())
-                if loss > (best := min(best, loss)) + _EVIDENCE:
+                if loss > (best := min(best, loss)) + EVIDENCE:
                     break  # past its best, and wider priors take the longest to solve
 
     def apply(self, choice: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..metrics.estimates import MEAN, by_test_set, rows_of
+from ..metrics.estimates import FEW_CASES, MEAN, by_test_set, rows_of
 from ..metrics.scores import METRICS
 from .metric_grids import metric_table, value_cell
 from .page import Cell, Section, Table
@@ -102,5 +102,5 @@ def fold_section(folds: pd.DataFrame, unit: str) -> Section:
     for _, caption, table in _by_label(folds):
         shown = table[table["metric"].isin([*SHOWN, "sensitivity", "specificity"])]
         lines = [(Cell(str(fold)), rows) for fold, rows in shown.groupby("fold")]
-        blocks.append(metric_table("Fold", lines, f"Each fold of {caption}", unit=unit))
+        blocks.append(metric_table("Fold", lines, f"Each fold of {caption}", table["n_images"].min() < FEW_CASES, unit))
     return Section("Cross-validation", blocks and [_FOLDS.format(count=folds["fold"].nunique()), *blocks])

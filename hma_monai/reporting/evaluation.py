@@ -18,7 +18,7 @@ from .classes import class_table, confusion_table
 from .comparison import comparison_findings
 from .facts import targets_in
 from .mistakes import MISTAKES, write_mistakes
-from .page import FIGURES, REPORT, write_page
+from .page import FIGURES, REPORT, Section, write_page
 from .resamples import RESAMPLES, write_resamples
 from .sections import Findings, evaluation_sections
 from .verdict import assess, mark_failures
@@ -37,11 +37,13 @@ def write_evaluation(
     provenance: Provenance,
     settings: MetricSettings,
     compared: Mapping[str, Sequence[Predictions]] | None = None,
+    opening: Sequence[Section] = (),
 ) -> pd.DataFrame:
     """Score `results`, write the tables and the report, say the verdict, and return the content of `metrics.csv`.
 
     Args:
         compared: the results of several backbones by name. The first are the run's own.
+        opening: sections to come before all others.
     """
     scoring = Scoring(settings)
     metrics, repeats = write_scores(output_dir, results, scoring)
@@ -68,7 +70,7 @@ def write_evaluation(
     write_table(output_dir / "confusion.csv", confusion_table(main))
     if settings.report:
         sections = evaluation_sections(findings, scoring, write_mistakes(output_dir, main, settings.mistakes))
-        write_page(output_dir, replace(provenance, notes=findings.general_notes()), sections)
+        write_page(output_dir, replace(provenance, notes=findings.general_notes()), [*opening, *sections])
     for assessment in assessments:
         say(str(assessment.conclusion()))
     for finding in comparison_findings(findings.comparison):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..classifier.backbones import Backbones
+from ..classifier.calibration import CalibrationSettings
 from ..classifier.heads.base import FEWEST_PATIENTS
 from ..classifier.learner import Fit, FitSettings
 from ..classifier.passes import SampledEncoder
@@ -26,6 +27,7 @@ _HEADS = {
     "sngp_heteroscedastic": "heteroscedastic SNGP on frozen features",
     "fine_tune": "linear layer, fine-tuned with the backbone for up to {epochs} epochs",
 }
+TARGETS = "Thresholds and sets"
 _TAKEN_FROM = {"chestmnist": "nih"}
 _READ_AS = {"ones": "positive", "zeros": "negative", "ignore": "left out", None: "read by the table's default"}
 _ONE_CLASS = "the training images were not of both classes, so nothing was learned and no probability is given"
@@ -61,7 +63,7 @@ def training_facts(training: Manifest, backbones: Backbones, settings: FitSettin
         "Backbone": "; ".join(map(_backbone, backbones.loaded)),
         "Head": _HEADS.get(settings.head, settings.head).format(epochs=settings.epochs),
         "Calibration": f"a temperature and a shift for each label, from {held_out}" if settings.calibrate else "none",
-        "Thresholds and sets": f"for a sensitivity of {settings.sensitivity:g} and a coverage of {settings.coverage:g}",
+        TARGETS: targets_fact(settings),
         "Model uncertainty": _uncertainty_sources(backbones.encoders, settings),
         "Trained in": " and ".join(dict.fromkeys(encoder.precision for encoder in backbones.encoders)),
         "Seed": str(seed),
@@ -79,9 +81,13 @@ def training_facts(training: Manifest, backbones: Backbones, settings: FitSettin
     return facts
 
 
+def targets_fact(settings: CalibrationSettings) -> str:
+    return f"for a sensitivity of {settings.sensitivity:g} and a coverage of {settings.coverage:g}"
+
+
 def targets_in(facts: Mapping[str, str]) -> dict[str, float]:
     """The `sensitivity` and `coverage` that a model aims at. A stored one keeps them only in its `training_facts`."""
-    found = re.findall(r"a (sensitivity|coverage) of (\d*\.?\d+(?:e-\d+)?)", facts.get("Thresholds and sets", ""))
+    found = re.findall(r"a (sensitivity|coverage) of (\d*\.?\d+(?:e-\d+)?)", facts.get(TARGETS, ""))
     return {name: float(value) for name, value in found}
 
 

@@ -47,7 +47,7 @@ from .train import TrainingSettings, backbones_for, config_record, task_of, trai
 _ONLY_FOR_FITTING = {
     *FitSettings.model_fields, *BackboneSettings.model_fields, "label_fractions", "repeats", "transfer_backbone",
     "cross_validate", "compare",
-} - {"modality", "precision"}  # fmt: skip
+} - {"modality", "precision", "sensitivity"}  # fmt: skip
 _NO_RECORD = (
     "A packed model has no record of its training images. Any that are scored here, such as those it was retrained on "
     "in MONAI Label, flatter it."
@@ -177,6 +177,7 @@ class ClassifierEvaluator:
         settings = self.settings
         assert settings.model is not None
         model = stored_model(settings.model, Model, settings)
+        model = model.with_sensitivity(settings.sensitivity) if "sensitivity" in settings.model_fields_set else model
         classifier = model.classifier.to(self.device)
         names = list(dict.fromkeys(label_of_each(classifier.readout, model.labels)))
         if settings.labels and set(map(label_key, settings.labels)) != set(map(label_key, names)):
@@ -205,7 +206,9 @@ class ClassifierEvaluator:
                 result = scored(prediction, classifier.readout, model.labels, images.manifest, units, setting=setting)
                 results.append(with_heat_maps(result, model))
             used = (
-                settings.model_dump(exclude=_ONLY_FOR_FITTING) | policy.model_dump() | model.preprocessing.model_dump()
+                settings.model_dump(exclude={*_ONLY_FOR_FITTING, "sensitivity"})
+                | policy.model_dump()
+                | model.preprocessing.model_dump()
             )
             facts = {name: fact for name, fact in model.facts.items() if name != UNIT_FACT} | unit_fact(unit)
             facts["Scored in"] = precisions_on(classifier.encoders, self.device)

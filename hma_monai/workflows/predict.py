@@ -6,6 +6,8 @@ from inspect import signature
 from pathlib import Path
 from typing import ClassVar, Protocol
 
+from pydantic import Field
+
 from .. import __version__
 from ..classifier.chunks import Plan
 from ..classifier.model import Model, Predicted
@@ -49,6 +51,8 @@ class PredictionSettings(UnitSettings, InferenceSettings):
 
     model: UserPath | None = None
     """A training run's `output_dir`, in place of the bundle's own weights."""
+    sensitivity: float | None = Field(None, gt=0, lt=1)
+    """The share of positive cases that each threshold should catch; by default the model's own target."""
     columns: Columns | None = None
     """Roles for the titles of a table in `dataset_dir`, which gives patients and studies; by default the model's."""
     heat_maps: bool = False
@@ -85,6 +89,7 @@ class Predictor:
             raise InputError(f"{settings.bundle_root} has no weights. Add --model with a training run's output_dir.")
         bundle = settings.model or settings.bundle_root
         model = read_model(bundle, self.kind, config)
+        model = model.with_sensitivity(settings.sensitivity) if settings.sensitivity else model
         use_precision(model.classifier.to(device).encoders, settings.precision, device)
         policy = TablePolicy.parse(
             {**model.table_policy, **({"columns": settings.columns} if settings.columns else {})}

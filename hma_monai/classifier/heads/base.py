@@ -69,8 +69,13 @@ class Examples:
 
         The problems of one label go together, since its probabilities need them all.
         """
+        return self.kinds.for_problems(self.patients_in_rarer_class >= FEWEST_PATIENTS)
+
+    @property
+    def patients_in_rarer_class(self) -> Tensor:
+        """(labels,)."""
         fewest = [min(self.count_patients(column == truth) for truth in (0, 1)) for column in self.targets.T]
-        return self.kinds.for_problems(torch.tensor(fewest, device=self.targets.device) >= FEWEST_PATIENTS)
+        return torch.tensor(fewest, device=self.targets.device)
 
     def held_out_rows(self) -> Iterator[tuple[int, Tensor]]:
         """Each fold's number and its mask of rows; nothing if no label can be cross-validated."""

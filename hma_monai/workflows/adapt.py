@@ -1,0 +1,251 @@
+"""The classifier bundles' `adapt`: a trained classifier, fitted to a new site's few labels, as a new bundle."""
+
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from ..classifier.adaptation import FEWEST_PATIENTS, Adapted, Site, adapt, adaptable
+from ..classifier.calibration import CalibrationSettings
+from ..classifier.features import extract_features
+from ..classifier.heads.base import Examples
+from ..classifier.image_set import ImageSet, load_images
+from ..classifier.model import TITLES, Model
+from ..classifier.network import Classifier
+from ..classifier.pca import MOST_ROWS, PATIENTS_PER_STATISTIC
+from ..classifier.readout import Features, Readout, side_by_side
+from ..classifier.results import label_of_each, scored
+from ..classifier.rounding import use_precision
+from ..classifier.storage import read_model, save_model
+from ..classifier.units import Units, UnitSettings, known_units
+from ..core import stored
+from ..core.distributed import on_main_rank, say, select_device
+from ..core.errors import InputError
+from ..core.runs import SKIPPED, SPLITS, claiming_output
+from ..core.settings import RunSettings, UserPath
+from ..data.datasets import list_images
+from ..data.identities import with_table_facts
+from ..data.leakage import SeenImages
+from ..data.manifest import Manifest
+from ..data.policy import TablePolicy
+from ..data.records import LeftOut, write_skipped, write_splits
+from ..metrics.estimates import Scoring, rows_of
+from ..metrics.predictions import Predictions, Provenance, Unit, pool_folds
+from ..metrics.settings import MetricSettings
+from ..networks.precision import PrecisionSettings
+from ..reporting import adaptation as report
+from ..reporting.classes import UNIT_FACT, mixed_class_notes, unit_fact
+from ..reporting.evaluation import EVALUATION_FILES, write_evaluation, write_table
+from ..reporting.facts import TARGETS, label_notes, size_of, targets_fact, targets_in
+from ..reporting.wording import counted, joined
+from .datasets import load_for_scoring
+from .leakage import RECORDS, without_seen, write_records
+from .predict import model_identity
+from .train import card_cells
+
+ADAPTATION = "adaptation.csv"
+_FACT = "Adapted"
+_CAPTION = "At the new site ({size}), each patient scored by an adaptation without them, with 95% intervals:"
+
+
+class AdaptationSettings(UnitSettings, MetricSettings, TablePolicy, PrecisionSettings, RunSettings):
+    """The keys of `adapt.json`. Those that say how a table is read are by default the model's."""
+
+    component_ids: ClassVar[tuple[str, ...]] = ()
+
+    model: UserPath
+    """The classifier to start from: a training run's `output_dir`, or a packed copy. It is only read."""
+    folds: int = Field(10, ge=2)
+    """Parts that the labelled patients are cut into, to tune, calibrate and score on."""
+    sensitivity: float | None = Field(None, gt=0, lt=1)
+    """The share of positive cases that each new threshold should catch; by default the model's target."""
+    coverage: float | None = Field(None, gt=0, lt=1)
+    """The share of prediction sets that should hold the truth; by default the model's target."""
+
+
+class _Encoded(NamedTuple):
+    images: ImageSet
+    features: Features
+
+
+class ClassifierAdapter:
+    def __init__(self, settings: AdaptationSettings) -> None:
+        self.settings, self.device = settings, select_device(settings.device)
+
+    def run(self) -> Model:
+        settings, folder = self.settings, self.settings.output_dir
+        if folder == settings.model:
+            raise InputError("The model is only read, and the adapted one is a new bundle. Choose another output_dir.")
+        model = read_model(settings.model, Model, settings.bundle_config)
+        use_precision(model.classifier.encoders, settings.precision, self.device)
+        policy = TablePolicy.parse({**model.table_policy, **settings.stated(TablePolicy)})
+        stated = settings.model_dump(include={"sensitivity", "coverage"}, exclude_none=True)
+        targets = CalibrationSettings.parse(targets_in(model.facts) | stated)
+        unit = model.choose_unit(settings.unit)
+        dataset = _split(load_for_scoring(settings.dataset_dir, model.labels, policy, unit, settings.cache_dir))
+        self._examples(model, dataset.split("train"))  # refuses before any work is done
+        unlabelled = _unlabelled(dataset, model, policy, settings)
+        inputs = {"data": [dataset.fingerprint(), unlabelled.fingerprint()], **model_identity(model)}
+        writes = [*stored.BUNDLE_FILES, *EVALUATION_FILES, ADAPTATION, SPLITS, SKIPPED, *RECORDS]
+        with claiming_output(settings, "adaptation", inputs, writes):
+            trained_on, pretrained_on = (SeenImages.read([settings.model], name) for name in RECORDS)
+            images = self._labelled(dataset, model, trained_on)
+            labelled, test = (self._encode(model, images.split(name)) for name in ("train", "test"))
+            site = self._site(model, labelled, unlabelled, unit)
+            shipped = model.classifier.readout
+            result = on_main_rank(lambda: adapt(shipped, site, targets))
+            adapted = _adapted_model(model, result, labelled.images.manifest, site, targets, policy, unit)
+
+            def score(readout: Readout, part: _Encoded, name: str) -> Predictions:
+                units = Units.of(part.images.manifest, unit)
+                output = readout.predict(part.features, units=units)
+                return replace(scored(output, readout, model.labels, part.images.manifest, units), dataset=name)
+
+            folds = [score(readout, _select(labelled, rows.numpy()), dataset.name) for rows, readout in result.folds]
+            before, after = [score(shipped, labelled, dataset.name)], [pool_folds(folds)]
+            if len(test.images.manifest):
+                for results, readout in ((before, shipped), (after, result.readout)):
+                    results.append(score(readout, test, f"{dataset.name}, test split"))
+            notes = [*dataset.notes, *adapted.notes, *mixed_class_notes([dataset], unit)]
+            notes += write_skipped(folder, [images.manifest])
+            advice = report.threshold_advice(result, model.labels, labelled.images.manifest, targets.sensitivity)
+            write_splits(folder, dataset, images.manifest.skipped)
+            write_records(folder, trained_on | labelled.images.seen(), pretrained_on)
+            size = size_of(labelled.images.manifest)
+            on_main_rank(lambda: self._write(adapted, before, after, notes, advice, size))
+        say("\n".join([*notes, *advice, f"The adapted classifier is in {folder}"]))
+        return adapted
+
+    def _examples(self, model: Model, images: Manifest) -> Examples:
+        """The targets of all the model's problems, of which some must have enough."""
+        kinds, targets = model.classifier.readout.kinds, np.full((len(images), len(model.labels)), np.nan, np.float32)
+        targets[:, [model.labels.index(label) for label in images.labels]] = images.targets
+        problems = kinds.problem_targets(torch.from_numpy(targets))
+        examples = Examples(problems, images.patients, self.settings.folds, self.settings.seed, kinds)
+        if not adaptable(examples).any():
+            found = [
+                f"{label}: {(truth == 1).sum():,} positive and {(truth == 0).sum():,} negative"
+                for label, truth in zip(images.labels, images.targets.T, strict=True)
+            ]
+            raise InputError(
+                f"Adapting takes {PATIENTS_PER_STATISTIC} labelled patients outside any test split, with "
+                f"{FEWEST_PATIENTS} in each class of some label; a model of grades needs grades. The images of "
+                f"{images.root} are {'; '.join(found)}. Label more, drawn at random: 30 are a good start."
+            )
+        return examples
+
+    def _labelled(self, dataset: Manifest, model: Model, trained_on: SeenImages) -> ImageSet:
+        """Without blank images, patients that the model has learned from, or test images that are copies."""
+        settings, size = self.settings, model.classifier.image_size
+        labelled = dataset.select(np.isfinite(dataset.targets).any(1))
+        images = load_images(labelled, model.preprocessing, size, settings.cache_dir, settings.skip_unreadable)
+        images = images.leave_out(images.pixels.blank, LeftOut.BLANK)
+        if images.split("train").are_in(trained_on).all():
+            raise InputError(
+                f"{settings.model} has already learned from the labelled images of {dataset.root}. Adapt the model "
+                "that it came from. For another threshold alone, give --sensitivity to inference.json."
+            )
+        images = without_seen(images, trained_on, SeenImages())
+        is_copy = images.manifest.splits == "test"
+        is_copy[is_copy] = images.select(is_copy).are_in(images.split("train").seen())
+        return images.leave_out(is_copy, LeftOut.COPY)
+
+    def _encode(self, model: Model, images: ImageSet, with_passes: bool = True) -> _Encoded:
+        encoders, cache_dir = model.classifier.encoders, self.settings.cache_dir
+        if not len(images.manifest):
+            return _Encoded(images, [])
+        return _Encoded(images, extract_features(encoders, images.pixels, self.device, cache_dir, with_passes))
+
+    def _site(self, model: Model, labelled: _Encoded, unlabelled: Manifest, unit: Unit) -> Site:
+        manifest, settings = labelled.images.manifest, self.settings
+        units = [
+            Units(name, ids)
+            for name, ids in known_units(manifest).items()
+            if name == unit or len(np.unique(ids)) < len(ids)
+        ]
+        site = Site(labelled.features, self._examples(model, manifest), units)
+        if not len(unlabelled):
+            return site
+        size = model.classifier.image_size
+        images = load_images(unlabelled, model.preprocessing, size, settings.cache_dir, settings.skip_unreadable)
+        features = self._encode(model, images, with_passes=False).features
+        return replace(site, unlabelled=side_by_side(features), unlabelled_patients=images.manifest.patients)
+
+    def _write(
+        self,
+        model: Model,
+        before: list[Predictions],
+        after: list[Predictions],
+        notes: list[str],
+        advice: list[str],
+        size: str,
+    ) -> None:
+        settings, folder = self.settings, self.settings.output_dir
+        table = write_table(folder / ADAPTATION, report.adaptation_table(before, after, Scoring(settings)))
+        provenance = Provenance(
+            title=f"{TITLES[model.preprocessing.modality]}, adapted to {after[0].dataset}",
+            facts=model.facts,
+            weights={"Classifier": model_identity(model)["weights"]},
+            notes=tuple(notes),
+            settings=settings.model_dump() | dict(model.table_policy) | targets_in(model.facts),
+        )
+        section = report.adaptation_section(table, advice, model.unit)
+        metrics = write_evaluation(folder, after, provenance, settings, opening=[section])
+        say(report.before_and_after(table))
+        save_model(folder, model, {_CAPTION.format(size=size): card_cells(rows_of(metrics, dataset=after[0].dataset))})
+
+
+def _split(dataset: Manifest) -> Manifest:
+    """The table's own test split stays one, unless it holds every label. All else is adapted on."""
+    is_test = dataset.defines_test & (dataset.splits == "test")
+    if not np.isfinite(dataset.targets[~is_test]).any() and is_test.any():
+        note = "Every labelled image is in the test split, so that is what is adapted on."
+        return replace(dataset, splits=np.full(len(dataset), "train"), notes=(*dataset.notes, note))
+    return replace(dataset, splits=np.where(is_test, "test", "train"))
+
+
+def _select(part: _Encoded, rows: np.ndarray) -> _Encoded:
+    return _Encoded(part.images.select(rows), [member[rows] for member in part.features])
+
+
+def _unlabelled(dataset: Manifest, model: Model, policy: TablePolicy, settings: RunSettings) -> Manifest:
+    """The rows without a label and, in a folder, the images without a row. No test patient's, and no more than help."""
+    found = dataset
+    if settings.dataset_dir.is_dir():
+        found = with_table_facts(list_images(dataset.root, settings.cache_dir), policy, settings.cache_dir)
+    is_test = dataset.splits == "test"
+    found = found.excluding([*dataset.images[np.isfinite(dataset.targets).any(1) | is_test], *dataset.skipped])
+    found = replace(found, patients=np.where(found.patients == "", found.images, found.patients))
+    found = found.select(~np.isin(found.patients, dataset.patients[is_test]) & ~model.has_other_view(found))
+    return found.select(slice(None, None, 1 + len(found) // MOST_ROWS))
+
+
+def _adapted_model(
+    model: Model,
+    result: Adapted,
+    labelled: Manifest,
+    site: Site,
+    targets: CalibrationSettings,
+    policy: TablePolicy,
+    unit: Unit,
+) -> Model:
+    shipped, readout = model.classifier.readout, result.readout
+    names = np.array(label_of_each(readout, model.labels))[readout.kinds.for_outputs(result.adapted).numpy()]
+    fact = (
+        f"to another site for {joined(list(dict.fromkeys(names.tolist())))}, with the labels of {size_of(labelled)} "
+        f"and {counted(len(site.unlabelled), 'unlabelled image')}"
+    )
+    facts = {name: text for name, text in model.facts.items() if name != UNIT_FACT} | unit_fact(unit)
+    facts |= {TARGETS: targets_fact(targets), _FACT: "; then ".join(filter(None, [facts.get(_FACT), fact]))}
+    outdated = label_notes([shipped], model.labels, "For")
+    kept = [note for note in model.notes if note not in outdated and not note.startswith(report.OUTCOMES)]
+    return replace(
+        model,
+        classifier=Classifier(model.classifier.encoders, readout),
+        unit=unit,
+        table_policy=policy.model_dump(exclude={"skip_unreadable"}),
+        facts=facts,
+        notes=(*label_notes([readout], model.labels, "For"), *report.outcome_notes(result, model.labels), *kept),
+    )
