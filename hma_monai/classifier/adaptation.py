@@ -7,12 +7,12 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .calibration import CalibrationSettings
 from .heads.base import Examples, cross_entropy
 from .kinds import Ordinal
-from .novelty import EarlierSite
+from .novelty import EarlierSite, Novelty
 from .pca import PATIENTS_PER_STATISTIC
 from .readout import Features, Readout, side_by_side
 from .units import Units
@@ -31,8 +31,7 @@ class Site:
     examples: Examples
     units: Sequence[Units] = ()
     """Those beside the image that are to be calibrated."""
-    unlabelled: Tensor = field(default_factory=lambda: torch.empty(0))
-    """(images, all widths)."""
+    unlabelled: Features = ()
     unlabelled_patients: np.ndarray = field(default_factory=lambda: np.empty(0, str))
 
     def without(self, rows: Tensor) -> Self:
@@ -44,7 +43,7 @@ class Site:
             features=[member[kept] for member in self.features],
             examples=replace(examples, targets=examples.targets[kept], patients=examples.patients[kept]),
             units=[Units(units.unit, units.ids[kept]) for units in self.units],
-            unlabelled=self.unlabelled[others],
+            unlabelled=[member[others] for member in self.unlabelled],
             unlabelled_patients=self.unlabelled_patients[others],
         )
 
@@ -105,30 +104,34 @@ def _fit(shipped: Readout, site: Site, settings: CalibrationSettings, frozen: Te
             readout.poolings[unit].fit(held_out, targets, units[unit], settings, result.inherited)
         else:
             del readout.poolings[unit]
-    move_novelty(readout, site, targets.isfinite().any(0))
+    _move_novelty(readout, site, targets.isfinite().any(0))
     return readout
 
 
-def move_novelty(readout: Readout, site: Site, adapted: Tensor) -> None:
-    """The site's images get decisions for the `adapted` problems; for the others, only where they got them before.
+def _move_novelty(readout: Readout, site: Site, adapted: Tensor) -> None:
+    """The site's images get decisions for the `adapted` problems; for the others, only where they got them before."""
+    features = torch.cat([side_by_side(part) for part in (site.features, site.unlabelled) if part])
+    sites, left = list(readout.earlier_sites), ~readout.kinds.for_outputs(adapted)
+    if adapted.any() and (readout.novelty(features) <= 1).float().mean() < 1 - _FAMILIAR:
+        sites.append(EarlierSite(readout.novelty, readout.labels))
+        sites[-1].outputs |= readout.novelty.limit.isfinite()
+        readout.novelty = _novelty_at(site, features, readout.novelty)
+    for earlier in sites:
+        earlier.outputs &= left
+        left &= ~earlier.outputs
+    readout.earlier_sites = nn.ModuleList(earlier for earlier in sites if earlier.outputs.any())
 
-    Unlabelled images count only if they are like the labelled ones, since an export may hold forms and other organs.
-    """
-    labelled, earlier = side_by_side(site.features), deepcopy(readout.novelty)
-    if not adapted.any() or (earlier(labelled) <= 1).float().mean() >= 1 - _FAMILIAR:
-        return
-    readout.novelty.move_to(labelled, site.examples)
-    if len(site.unlabelled) and (alike := readout.novelty(site.unlabelled) <= 1).any():
-        patients = np.concatenate([site.examples.patients, site.unlabelled_patients[alike.numpy()]])
-        everyone = Examples(torch.empty(len(patients), 0), patients, seed=site.examples.seed)
-        readout.novelty = deepcopy(earlier)
-        readout.novelty.move_to(torch.cat([labelled, site.unlabelled[alike]]), everyone)
-    left = ~readout.kinds.for_outputs(adapted)
-    latest = EarlierSite(earlier, readout.labels)
-    latest.outputs |= earlier.limit.isfinite()
-    for one in [*readout.earlier_sites, latest]:
-        one.outputs &= left
-        left &= ~one.outputs
-    readout.earlier_sites = type(readout.earlier_sites)(
-        one for one in [*readout.earlier_sites, latest] if one.outputs.any()
-    )
+
+def _novelty_at(site: Site, features: Tensor, earlier: Novelty) -> Novelty:
+    """Unlabelled images count only if they are like the labelled ones: an export may hold forms and other organs."""
+    patients = np.concatenate([site.examples.patients, site.unlabelled_patients])
+
+    def moved_to(rows: Tensor) -> Novelty:
+        novelty = deepcopy(earlier)
+        novelty.move_to(
+            features[rows], replace(site.examples, targets=features[rows, :0], patients=patients[rows.numpy()])
+        )
+        return novelty
+
+    is_labelled = torch.arange(len(features)) < len(site.examples.patients)
+    return moved_to(is_labelled | (moved_to(is_labelled)(features) <= 1))

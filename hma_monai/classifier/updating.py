@@ -46,6 +46,7 @@ def retrain(shipped: Readout, features: Features, examples: Examples, usual: flo
 
     Calibration, thresholds and prediction sets are kept. The update is fitted on the calibrated scale, which is right
     however the images were chosen; but a sensitivity that was measured on the hardest images would mean little.
+    With images that were drawn at random, `adaptation.adapt` goes on from here.
     """
     readout, targets = deepcopy(shipped), examples.targets
     members = zip(readout.heads, readout.members(features), strict=True)

@@ -15,7 +15,7 @@ from ..classifier.image_set import ImageSet, load_images
 from ..classifier.model import TITLES, Model
 from ..classifier.network import Classifier
 from ..classifier.pca import MOST_ROWS, PATIENTS_PER_STATISTIC
-from ..classifier.readout import Features, Readout, side_by_side
+from ..classifier.readout import Features, Readout
 from ..classifier.results import label_of_each, scored
 from ..classifier.rounding import use_precision
 from ..classifier.storage import read_model, save_model
@@ -171,7 +171,7 @@ class ClassifierAdapter:
         size = model.classifier.image_size
         images = load_images(unlabelled, model.preprocessing, size, settings.cache_dir, settings.skip_unreadable)
         features = self._encode(model, images, with_passes=False).features
-        return replace(site, unlabelled=side_by_side(features), unlabelled_patients=images.manifest.patients)
+        return replace(site, unlabelled=features, unlabelled_patients=images.manifest.patients)
 
     def _write(
         self,
@@ -235,7 +235,7 @@ def _adapted_model(
     names = np.array(label_of_each(readout, model.labels))[readout.kinds.for_outputs(result.adapted).numpy()]
     fact = (
         f"to another site for {joined(list(dict.fromkeys(names.tolist())))}, with the labels of {size_of(labelled)} "
-        f"and {counted(len(site.unlabelled), 'unlabelled image')}"
+        f"and {counted(len(site.unlabelled_patients), 'unlabelled image')}"
     )
     facts = {name: text for name, text in model.facts.items() if name != UNIT_FACT} | unit_fact(unit)
     facts |= {TARGETS: targets_fact(targets), _FACT: "; then ".join(filter(None, [facts.get(_FACT), fact]))}

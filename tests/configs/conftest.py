@@ -12,6 +12,7 @@ from hma_monai.data.phantoms import write_phantoms
 
 PRETRAINING = "hma_dino_pretraining"
 CLASSIFIERS = {"chest_xray_classification": "chest_xray", "fundus_dr_classification": "fundus"}
+QUICK = {"report": False, "bootstrap_resamples": 20}
 TINY_PRETRAINING = dict(
     width=16, depth=2, heads=4, patch_size=8, image_size=16, local_size=8, local_views=1, prototypes=16, head_hidden=8,
     head_bottleneck=4, epochs=2, batch_size=24, learning_rate=0.5, teacher_momentum=0.9, mask_probability=1.0,
@@ -63,6 +64,8 @@ def run(data, backbones, tiny_encoder, tmp_path_factory):
         keys = {"dataset_dir": str(data[modality, "home"])}
         if isinstance(bundle, Path):
             return keys
+        if config == "adapt":
+            return {"dataset_dir": str(data[modality, "elsewhere"]), "model": model(bundle), "folds": 2} | QUICK
         if config == "inference":
             return keys | {"backbone" if bundle == PRETRAINING else "model": model(bundle)}
         if config == "distill":
@@ -70,7 +73,7 @@ def run(data, backbones, tiny_encoder, tmp_path_factory):
             return keys | networks | dict(image_size=16, epochs=1, learning_rate=0.5, monitor_images=0)
         if bundle == PRETRAINING:
             return keys | TINY_PRETRAINING
-        keys |= {"backbone": backbones[modality, 0], "report": False, "bootstrap_resamples": 20}
+        keys |= {"backbone": backbones[modality, 0]} | QUICK
         if bundle in CLASSIFIERS:
             keys |= {"label_fractions": []} if config == "evaluate" else {}
             return keys | ({"labels": ["Cardiomegaly"]} if modality == "chest_xray" else {})

@@ -79,7 +79,9 @@ def ids_of(path):
 
 def base_of(path):
     """An overlay's ids are tried on the config that it is for."""
-    return path.stem.rpartition("_")[2] if path.stem.endswith(("evaluate", "inference", "distill")) else "train"
+    return (
+        path.stem.rpartition("_")[2] if path.stem.endswith(("adapt", "evaluate", "inference", "distill")) else "train"
+    )
 
 
 CASES = sorted({(path.parts[-3], base_of(path), name) for path in CONFIGS for name in ids_of(path)})
@@ -101,6 +103,8 @@ def changes(run, data, backbones, tiny_encoder):
         if is_classifier and name in FINE_TUNING_IDS:
             return VALUES[name], FINE_TUNE
         match name:
+            case "dataset_dir" if config == "adapt":
+                return Refused(str(data[modality, "home"]), "has already learned"), {}
             case "dataset_dir":
                 return str(data[modality, "elsewhere"]), {}
             case "ood_dirs":
@@ -113,7 +117,7 @@ def changes(run, data, backbones, tiny_encoder):
                 return VALUES[name], {}
             case "init_weights":
                 return backbones[modality, 1], {}
-            case "model" if is_inference:
+            case "model" if is_inference or config == "adapt":
                 return run.model(bundle, seed=1), {}
             case "model":
                 return Refused(run.model(bundle), "scored as it is"), {}
