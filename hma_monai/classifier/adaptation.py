@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .calibration import CalibrationSettings
 from .heads.base import Examples, cross_entropy
@@ -16,12 +16,14 @@ from .novelty import EarlierSite, Novelty
 from .pca import PATIENTS_PER_STATISTIC
 from .readout import Features, Readout, side_by_side
 from .units import Units
-from .updating import EVIDENCE, retrain
+from .updating import EVIDENCE, WIDENINGS, retrain
 
 FEWEST_PATIENTS = 5
 """In each class. A threshold under five positives still catches five in six."""
 _FAMILIAR = 0.05
 """A site with no more novel images than this keeps the model's statistics, which rest on far more patients."""
+_WIDENING_ABROAD = 8
+"""At any other site the head is likely to be more wrong than it knows, and a few labels could not prove that."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Site:
         others = ~np.isin(self.unlabelled_patients, examples.patients[~kept])
         return replace(
             self,
-            features=[member[kept] for member in self.features],
+            features=[member[~rows] for member in self.features],
             examples=replace(examples, targets=examples.targets[kept], patients=examples.patients[kept]),
             units=[Units(units.unit, units.ids[kept]) for units in self.units],
             unlabelled=[member[others] for member in self.unlabelled],
@@ -94,7 +96,10 @@ def adapt(shipped: Readout, site: Site, settings: CalibrationSettings) -> Adapte
 def _fit(shipped: Readout, site: Site, settings: CalibrationSettings, frozen: Tensor) -> Readout:
     """The `frozen` problems keep their probabilities, and get only new thresholds and sets."""
     targets = site.examples.targets
-    result = retrain(shipped, site.features, replace(site.examples, targets=targets.where(~frozen, torch.nan)))
+    features = torch.cat([side_by_side(part) for part in (site.features, site.unlabelled) if part])
+    is_familiar = bool((shipped.novelty(features) <= 1).float().mean() >= 1 - _FAMILIAR)
+    free = replace(site.examples, targets=targets.where(~frozen, torch.nan))
+    result = retrain(shipped, site.features, free, WIDENINGS[0] if is_familiar else _WIDENING_ABROAD)
     readout = result.readout
     readout.calibration.fit(result.held_out, targets, settings, result.inherited, frozen)
     held_out = readout.kinds.problem_logits(readout.kinds.output_logits(readout.calibration(result.held_out)))
@@ -104,22 +109,22 @@ def _fit(shipped: Readout, site: Site, settings: CalibrationSettings, frozen: Te
             readout.poolings[unit].fit(held_out, targets, units[unit], settings, result.inherited)
         else:
             del readout.poolings[unit]
-    _move_novelty(readout, site, targets.isfinite().any(0))
+    novelty = readout.novelty if is_familiar else _novelty_at(site, features, readout.novelty)
+    _replace_novelty(readout, novelty, targets.isfinite().any(0))
     return readout
 
 
-def _move_novelty(readout: Readout, site: Site, adapted: Tensor) -> None:
-    """The site's images get decisions for the `adapted` problems; for the others, only where they got them before."""
-    features = torch.cat([side_by_side(part) for part in (site.features, site.unlabelled) if part])
+def _replace_novelty(readout: Readout, novelty: Novelty, adapted: Tensor) -> None:
+    """The `adapted` problems go by this `novelty` alone. The others decide only where they did before."""
     sites, left = list(readout.earlier_sites), ~readout.kinds.for_outputs(adapted)
-    if adapted.any() and (readout.novelty(features) <= 1).float().mean() < 1 - _FAMILIAR:
+    if novelty is not readout.novelty:
         sites.append(EarlierSite(readout.novelty, readout.labels))
         sites[-1].outputs |= readout.novelty.limit.isfinite()
-        readout.novelty = _novelty_at(site, features, readout.novelty)
+        readout.novelty = novelty
     for earlier in sites:
         earlier.outputs &= left
         left &= ~earlier.outputs
-    readout.earlier_sites = nn.ModuleList(earlier for earlier in sites if earlier.outputs.any())
+    readout.keep_earlier_sites([earlier for earlier in sites if earlier.outputs.any()])
 
 
 def _novelty_at(site: Site, features: Tensor, earlier: Novelty) -> Novelty:

@@ -56,10 +56,11 @@ class Readout(nn.Module):
         self.calibration = Calibration(kinds)
         self.poolings = cast(dict[str, UnitPooling], nn.ModuleDict({unit: UnitPooling(kinds) for unit in units}))
         self.novelty = Novelty(sum(widths))
-        self.earlier_sites = nn.ModuleList(
-            EarlierSite(Novelty(sum(widths)), kinds.outputs) for _ in range(earlier_sites)
-        )
+        self.keep_earlier_sites([EarlierSite(Novelty(sum(widths)), kinds.outputs) for _ in range(earlier_sites)])
         self.register_buffer("learned", torch.zeros(kinds.problems, dtype=torch.bool))
+
+    def keep_earlier_sites(self, sites: Sequence[EarlierSite]) -> None:
+        self.earlier_sites = cast(Sequence[EarlierSite], nn.ModuleList(sites))
 
     @property
     def learned_outputs(self) -> Tensor:

@@ -21,7 +21,7 @@ from .readout import Features, Readout
 from .uncertainty import logit_of_mean
 
 WIDENINGS = (0.5, 2, 8, 32, 128, 512)
-"""Multiples of the prior's variance: the usual one, then those for a head that is more wrong than it knows."""
+"""Multiples of the prior's variance. All but the first are for a head that is more wrong than it knows."""
 EVIDENCE = 2.0
 """Each step away from the usual widening, and also making no change, must gain this many nats on held-out patients."""
 
@@ -47,6 +47,9 @@ def retrain(shipped: Readout, features: Features, examples: Examples, usual: flo
     Calibration, thresholds and prediction sets are kept. The update is fitted on the calibrated scale, which is right
     however the images were chosen; but a sensitivity that was measured on the hardest images would mean little.
     With images that were drawn at random, `adaptation.adapt` goes on from here.
+
+    Args:
+        usual: the one of `WIDENINGS` that is taken unless held-out patients speak for another.
     """
     readout, targets = deepcopy(shipped), examples.targets
     members = zip(readout.heads, readout.members(features), strict=True)
