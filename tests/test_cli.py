@@ -52,6 +52,9 @@ def test_the_demo_learns_both_tasks_and_says_that_its_data_are_synthetic(command
         assert f"{auroc['id']:.3f}" in printed
         assert "synthetic phantoms" in (tmp_path / modality / "evaluation" / "report.html").read_text()
         assert str(tmp_path / modality / "evaluation" / "report.html") in printed
+        adapted = pd.read_csv(tmp_path / modality / "adapted" / "adaptation.csv").query("label == 'mean'")
+        scores = adapted.pivot_table("value", "model", "metric")
+        assert scores["nll"]["after"] < scores["nll"]["before"] < 2 and scores["abstained"]["after"] < 0.15
         compared = pd.read_csv(tmp_path / modality / "evaluation" / "comparison.csv")
         both = compared.query("metric == 'auroc' and label == 'mean' and label_fraction == 0.01")
         before, after = both.set_index("backbone").value[["random_start", "backbone"]]

@@ -74,6 +74,21 @@ def test_the_classifiers_page(checkout, run_commands):
     assert prediction.probabilities[0, 0].item() == pytest.approx(row["probability"], abs=1e-4)
 
 
+def test_the_adapting_page(checkout, run_commands):
+    run_commands("docs/adapting.md")
+    table = pd.read_csv("runs/sensitive/predictions.csv")
+    Path("chest.png").symlink_to(checkout / "data/kermany" / table["image"][0])
+    assert run_example("docs/adapting.md")["table"]["threshold"][0] == pytest.approx(table["threshold"][0])
+
+
+def test_the_benchmark_of_adaptation(fundus_phantoms, fundus_phantoms_elsewhere, tiny_backbone, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    curves = runpy.run_path(str(ROOT / "scripts" / "benchmark_adaptation.py"))["curves"]
+    backbone = tiny_backbone(modality="fundus", attention="softmax")
+    curves(fundus_phantoms, fundus_phantoms_elsewhere, [20], 8, draws=1, modality="fundus", backbone=backbone)
+    assert len(re.findall(r"(as it is|adapt|new head) +[01]\.\d+ ", capsys.readouterr().out)) == 3
+
+
 def test_the_grades_page(run_commands, tiny_backbone):
     run_commands("docs/grades.md", ("--backbone", str(tiny_backbone(modality="fundus"))))
     grades = run_example("docs/grades.md")["table"].query("label != 'referable'")

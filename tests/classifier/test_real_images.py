@@ -18,4 +18,6 @@ def test_a_chest_model_flags_fundus_photographs_and_not_other_chests(real_data, 
     learner = Learner(backbones.encoders, some(nih.split("train"), 30), FitSettings(), torch.device("cpu"), tmp_path)
     classifier = learner.fit().classifier
     assert learner.predict(classifier, some(list_images(real_data / "idrid"), 4)).novel.all()
+    chest = some(nih.split("test"), 2).pixels[np.arange(2)] / 255
+    assert classifier.predict(torch.cat([1 - chest, chest.rot90(1, (2, 3)), 0 * chest[:1]])).abstained.all()
     assert learner.predict(classifier, some(nih.split("test"), 6)).novel.sum() <= 1
