@@ -1,4 +1,5 @@
 import base64
+import json
 import re
 import runpy
 import shlex
@@ -188,6 +189,7 @@ def test_the_commands_of_the_manual(chest_phantoms, chest_phantoms_elsewhere, qu
 
     assert pd.read_csv("runs/benchmark/ablation.csv")["method"].nunique() == 9
     assert pd.read_csv("runs/rotation/rotation.csv").query("label == 'mean'")["value"].between(0, 1).sum() == 5
+    assert json.loads(Path("runs/paper/run.json").read_text())["inputs"]["texts"]["Edema"] == "Edema"
     assert not Path("runs/rotation/metrics.csv").exists()
     assert pd.read_csv("runs/scores/predictions.csv")["zero_shot"].any()
     fewest = {
