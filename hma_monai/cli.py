@@ -17,6 +17,7 @@ COMMANDS = {
     "study": ("study.command", "compare methods over seeds"),
     "pack": ("export.packing", "copy a trained model for sharing, without its private records"),
     "label": ("labelling.command", "label images and improve a classifier, in MONAI Label"),
+    "cache": ("data.cache_command", "show the caches, or prune them"),
     "bundles": ("core.bundles", "print the folder that holds the bundles"),
 }
 # Taken as they are typed: fire would read `scans#2` and `2024_01` as Python.

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from ..core.distributed import gather, on_main_rank, rank, world_size
 from ..core.files import fingerprint, replacing
 from ..data.cache import Pixels
+from ..data.cache_files import use_folder
 from ..networks.batches import Images, map_images
 from ..networks.custom import CustomEncoder
 from ..networks.masks import ForwardMasks
@@ -71,7 +72,8 @@ def _encode(
         mask = None if masks.head_scale is None else masks.head_scale.tolist()
         folder = cache_dir / "features" / fingerprint(*identity, mask, masks.seed, *arithmetic)
         function = computing_in(precision, device, partial(encoder.features, masks=masks))
-        return _cached(folder, function, network.feature_width, pixels, device)
+        with use_folder(folder):
+            return _cached(folder, function, network.feature_width, pixels, device)
 
     return encoder.collect(run, with_passes)
 

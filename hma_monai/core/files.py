@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,9 @@ from .errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
+
+PARTIAL = re.compile(r"\.partial-[0-9a-f]{32}\b")
+"""How the name of a file begins while `replacing` writes it."""
 
 
 @contextmanager
@@ -42,6 +46,11 @@ def replacing(path: Path) -> Iterator[Path]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def private_opener(path: str, flags: int) -> int:
+    """For `open`: a new file is only its owner's to read."""
+    return os.open(path, flags, 0o600)
 
 
 def write_text(path: Path, text: str) -> None:

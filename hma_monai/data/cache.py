@@ -12,8 +12,9 @@ import shutil
 import struct
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,8 +26,8 @@ from filelock import FileLock, Timeout
 from PIL import Image
 
 from ..core.errors import InputError
-from ..core.files import explaining_write_errors
-from .cache_files import file_identity, make_private_folder, private_opener
+from ..core.files import explaining_write_errors, private_opener
+from .cache_files import file_identity, make_private_folder, use_folder
 from .images.levels import windowed
 from .images.reader import UnreadableImage, as_picture
 from .images.signature import SIGNATURE, file_signature, is_blank, signature
@@ -115,7 +116,8 @@ class PixelStore:
         """The pixels of those `paths` that can be read, and the position of each other one with the reason."""
         keys = np.frombuffer(b"".join(map(self._key, paths)), "<u8")
         reasons: dict[int, str] = {}
-        with explaining_write_errors(self.folder):
+        with explaining_write_errors(self.folder), ExitStack() as in_use:
+            in_use.enter_context(use_folder(self.folder))
             slots = self._intact_slots(keys, records := self._records())
             if len(absent := np.flatnonzero(slots < 0)):
                 with self._locked():
@@ -136,6 +138,8 @@ class PixelStore:
                 memory=self._mapped(len(records)),
                 dtype=self.dtype,
             )
+            if isinstance(pixels.memory, mmap.mmap):  # the store is in use for as long as anything can read from it
+                weakref.finalize(pixels.memory, in_use.pop_all().close)
         return pixels, {int(row): reasons[int(keys[row])] for row in np.flatnonzero(~found)}
 
     def _key(self, path: str) -> bytes:

@@ -1,9 +1,17 @@
-"""What the caches share: knowing that a file has changed, and keeping patients' data from other users."""
+"""What the caches share: knowing that a file has changed, noting their use, and keeping patients' data private."""
 
+import io
 import os
+import time
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
+from ..core import in_use
+from ..core.files import PARTIAL
 from .images.archives import file_behind
+
+_LONGEST_WRITE_SECONDS = 3600
 
 
 def file_identity(path: str) -> str:
@@ -15,10 +23,37 @@ def file_identity(path: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
+def use_folder(folder: Path) -> IO[bytes]:
+    """Until the result is closed, `hma-monai cache` leaves `cache_dir/KIND/NAME` alone."""
+    with suppress(OSError):  # a cache that cannot be written can still be read
+        make_private_folder(folder.parents[1], folder.parent.name)
+        _remove_abandoned_files(folder)
+        return in_use.use(folder)
+    return io.BytesIO()
+
+
+def use_file(file: Path) -> None:
+    """Note the use of `cache_dir/KIND/NAME`. It is read at one go, and so may be removed at any time."""
+    with suppress(OSError):
+        _remove_abandoned_files(file.parent)
+        os.utime(file)
+
+
+def abandoned_files(folder: Path) -> list[Path]:
+    """What killed runs were writing. Runs share a cache, so only its age shows that no one is still at it."""
+    found = []
+    for path in folder.glob(".*"):
+        with suppress(FileNotFoundError):
+            if PARTIAL.match(path.name) and time.time() - path.stat().st_mtime > _LONGEST_WRITE_SECONDS:
+                found.append(path)
+    return found
+
+
+def _remove_abandoned_files(folder: Path) -> None:
+    for path in abandoned_files(folder):
+        path.unlink(missing_ok=True)
+
+
 def make_private_folder(cache_dir: Path, *parts: str) -> None:
     for depth in range(len(parts) + 1):
         cache_dir.joinpath(*parts[:depth]).mkdir(mode=0o700, parents=True, exist_ok=True)
-
-
-def private_opener(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)

@@ -10,7 +10,7 @@ from ..classifier.image_set import ImageSet
 from ..core.distributed import say
 from ..core.errors import InputError
 from ..core.files import fingerprint, read_json, write_json
-from ..data.cache_files import file_identity, make_private_folder
+from ..data.cache_files import file_identity, make_private_folder, use_file
 from ..data.datasets import list_images, load_manifest
 from ..data.identities import with_table_facts
 from ..data.images.archives import file_behind
@@ -95,6 +95,7 @@ def _content_hashes(root: Path, paths: list[str], identities: list[str], cache_d
     """Cached, so that only the first start reads every file."""
     cache, keys = cache_dir / "hashes" / f"{fingerprint(root)}.json", list(map(fingerprint, paths, identities))
     known: dict[str, str] = {}
+    use_file(cache)
     with suppress(InputError):
         known = read_json(cache)
     if new := {key: path for key, path in zip(keys, paths, strict=True) if key not in known}:

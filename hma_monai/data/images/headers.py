@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 
 from ...core.errors import InputError
-from ...core.files import fingerprint, replacing
+from ...core.files import fingerprint, private_opener, replacing
 from ...core.settings import default_cache_dir
-from ..cache_files import file_identity, make_private_folder, private_opener
+from ..cache_files import file_identity, make_private_folder, use_file
 from ..workers import map_files
 from .archives import file_behind
 from .reader import NOT_DICOM_SUFFIXES, UnreadableImage, is_dicom
@@ -76,6 +76,7 @@ def _may_be_dicom(paths: Sequence[str]) -> list[int]:
 def _cached(paths: list[str], cache_dir: Path) -> list[list[str]]:
     """A data set's cache is one file, which maps each path to its identity and its header. gzip checks it."""
     file = cache_dir / "headers" / f"{fingerprint(HEADERS_VERSION, os.path.commonpath(paths))}.json.gz"
+    use_file(file)
     try:
         known: dict[str, list[str]] = json.loads(gzip.decompress(file.read_bytes()))
     except (OSError, EOFError, ValueError, zlib.error):
