@@ -10,9 +10,10 @@ import torch.distributed as dist
 
 from .devices import usable_device
 from .errors import InputError
+from .heartbeat import start_heartbeat
 
 T = TypeVar("T")
-# The other ranks wait while one decodes a large data set. A dead rank is noticed at once by torchrun.
+# The other ranks wait while one decodes a large data set. A dead or frozen rank is the heartbeat's to notice.
 _PATIENCE = timedelta(hours=6)
 
 
@@ -24,6 +25,7 @@ def select_device(name: str = "auto") -> torch.device:
     if dist.is_torchelastic_launched() and not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
         atexit.register(dist.destroy_process_group)
+        start_heartbeat()
     return device
 
 
