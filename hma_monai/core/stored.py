@@ -87,6 +87,7 @@ def _write_card(folder: Path, card: str, last_written: str | None) -> None:
     existing = (folder / CARD).read_text(encoding="utf-8") if (folder / CARD).exists() else card
     if existing == card or fingerprint(existing) == last_written:
         write_text(folder / CARD, card)
+        (folder / _NEW_CARD).unlink(missing_ok=True)
     elif fingerprint(card) != last_written:
         write_text(folder / _NEW_CARD, card)
         say(f"{CARD} is out of date, but is kept as you may have edited it. This run's model card is {_NEW_CARD}.")

@@ -3,15 +3,17 @@
 import json
 import re
 import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 
 from pydantic import Field
 
-from ..core import stored
+from ..core import in_use, stored
 from ..core.definitions import TARGET, public_name, targets, walk
 from ..core.errors import InputError
 from ..core.files import explaining_write_errors, file_sha256, read_json, write_json, write_text
@@ -56,11 +58,25 @@ def pack(model: str | Path, destination: str | Path, *, url: str = "") -> None:
     as_zip = target.suffix.lower() == ".zip"
     with explaining_write_errors(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".packing-", dir=target.parent) as staging:
+        with _staging(target.parent) as staging:
             bundle = Path(staging, target.stem if as_zip else target.name)
             _assemble(source, bundle, options.url)
             (_zipped(bundle) if as_zip else bundle).rename(target)
     print(f"Packed for sharing: {target}\nRead its {stored.CARD} first, and check that your data's terms allow it.")
+
+
+@contextmanager
+def _staging(parent: Path) -> Iterator[Path]:
+    """A folder to work in. Any that a killed `pack` has left beside it goes first, as the disk may be full."""
+    for mark in parent.glob(f".packing-*/{in_use.MARK}"):
+        with suppress(OSError), in_use.clearing(mark.parent):
+            shutil.rmtree(mark.parent)
+    folder = parent / f".packing-{uuid.uuid4().hex}"
+    try:
+        with in_use.use(folder):
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _assemble(source: Path, bundle: Path, url: str) -> None:

@@ -104,4 +104,6 @@ def write_table(path: Path, table: pd.DataFrame) -> pd.DataFrame:
     table = table.drop(columns="estimate", errors="ignore")
     if len(table):
         write_csv(path, table)
+    else:
+        path.unlink(missing_ok=True)  # an earlier attempt's
     return table

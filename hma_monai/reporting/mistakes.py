@@ -59,6 +59,8 @@ def write_mistakes(output_dir: Path, results: Sequence[Predictions], most: int) 
             has_maps = any(result.heat_mappers for result in results)
             page = render(MISTAKES, output_dir, title="Worst mistakes", labels=labels, report=REPORT, has_maps=has_maps)
             partial.write_text(page, encoding="utf-8")
+    else:
+        (output_dir / MISTAKES).unlink(missing_ok=True)  # an earlier attempt's
     text = "Each label's worst mistakes are on a private page, which shows the images and is not for sharing:"
     return Section("Worst mistakes", [Link(text, MISTAKES)] if labels else [])
 

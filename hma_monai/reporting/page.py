@@ -131,12 +131,21 @@ def write_page(output_dir: Path, provenance: Provenance, sections: Sequence[Sect
     first, *rest = [section for section in (*sections, _provenance_section(provenance)) if section.blocks]
     first = replace(first, blocks=[first.blocks[0], Notes(provenance.notes), *first.blocks[1:]])
     files: dict[Chart, str] = {}
+    _remove_figures(output_dir)
     for block in (block for section in (first, *rest) for block in section.blocks):
         for chart in block.charts if isinstance(block, Charts) else [block] if isinstance(block, Chart) else []:
             files[chart] = _free_name(chart.name, list(files.values()))
             write_text(output_dir / files[chart], chart.svg)
     page = render("page.html", output_dir, title=provenance.title, sections=[first, *rest], files=files)
     write_text(output_dir / REPORT, page)
+
+
+def _remove_figures(output_dir: Path) -> None:
+    """Those of the report that is being replaced, and so none of the user's own."""
+    if (output_dir / REPORT).exists():
+        earlier = (output_dir / REPORT).read_text(encoding="utf-8", errors="replace")
+        for name in re.findall(rf"<figcaption>({FIGURES}/\w*\.svg)<", earlier):
+            (output_dir / name).unlink(missing_ok=True)
 
 
 def render(template: str, output_dir: Path, **content: Any) -> str:

@@ -52,7 +52,8 @@ def study(file: str | Path, output_dir: str | Path | None = None, dry_run: bool 
     select_device(settings.device or "auto")  # under torchrun, this joins the ranks
     folder = _Folder(dataset_dir=settings.data_folders[0], output_dir=settings.output_dir)
     # Held only briefly, so that several jobs can share a study.
-    with claiming_output(folder, "study", {"study": settings.title}, STUDY_FILES):
+    claim = partial(claiming_output, folder, "study", {"study": settings.title}, STUDY_FILES, wait_seconds=600)
+    with claim():
         if settings.is_synthetic:
             on_main_rank(lambda: write_synthetic_data(settings))
     marks = dict(zip(evaluations, on_main_rank(lambda: fingerprints(evaluations)), strict=True))
@@ -60,7 +61,8 @@ def study(file: str | Path, output_dir: str | Path | None = None, dry_run: bool 
     if any(done):
         say(f"Finished before: {sum(done)} of {counted(len(chosen), 'evaluation')}.")
     failures = _carry_out(in_order([run for run, finished in zip(chosen, done, strict=True) if not finished]), marks)
-    on_main_rank(lambda: _report(settings, marks))
+    with claim():
+        on_main_rank(lambda: _report(settings, marks))
     if failures:
         raise InputError("\n".join(["Some runs did not finish. The same command tries them again.", *failures]))
 

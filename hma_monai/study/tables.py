@@ -35,6 +35,8 @@ def write_table(
 ) -> Table | None:
     """Write the table's three files and return it for the report; nothing if no run has its setting."""
     if not (columns := layout.columns(summary)):
+        for suffix in ("csv", "md", "tex"):  # from when the study had other methods
+            (folder / f"{layout.name}.{suffix}").unlink(missing_ok=True)
         return None
     seeds = rows_of(summary, setting=layout.setting).groupby("method", sort=False)["n_seeds"].max()
     numbers = {"method": seeds.index.map(titles), "seeds": seeds}

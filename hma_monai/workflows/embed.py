@@ -77,6 +77,7 @@ class Embedder:
             features = computing_in(_precision(settings, backbone, images, device), device, network.features)
             embeddings = self._embed(features, images, device, config)
             on_main_rank(lambda: _write(settings.output_dir, images, embeddings))
+            on_main_rank(lambda: _remove_maps(settings.output_dir / "attention", dataset))
             shown = images.select(np.arange(len(images.manifest))[: settings.attention_images])
             on_main_rank(lambda: _draw(settings.output_dir / "attention", shown, network, device))
             notes = [*dataset.notes, *write_skipped(settings.output_dir, [images.manifest])]
@@ -144,6 +145,12 @@ def _precision(settings: EmbeddingSettings, backbone: Backbone, images: ImageSet
 def _write(folder: Path, images: ImageSet, embeddings: Tensor) -> None:
     with replacing(folder / "embeddings.npz") as path:
         np.savez(path, images=np.array(images.manifest.images.tolist()), embeddings=embeddings.numpy())
+
+
+def _remove_maps(folder: Path, dataset: Manifest) -> None:
+    """An earlier attempt may have drawn more."""
+    for name in dataset.images if folder.is_dir() else ():
+        (folder / f"{name}.png").unlink(missing_ok=True)
 
 
 @torch.no_grad()

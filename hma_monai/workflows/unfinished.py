@@ -8,10 +8,11 @@ from pathlib import Path
 
 from ..classifier.chunks import LeftOutFiles, Plan
 from ..core.files import explaining_write_errors, fingerprint, read_json, replacing, write_json
+from ..core.runs import UNFINISHED
 from ..data.cache_files import file_identity
 from ..data.manifest import Manifest
 
-_FOLDER, _TALLY = ".unfinished", "tally.json"
+_TALLY = "tally.json"
 
 
 class Unfinished:
@@ -20,7 +21,7 @@ class Unfinished:
     def __init__(self, output_dir: Path, run: str, plan: Plan) -> None:
         """`run` is a hash of all but the images that decides the results."""
         self.output_dir = output_dir
-        self.folders = [output_dir / _FOLDER / _key(run, plan.images.select(rows)) for rows in plan.chunks]
+        self.folders = [output_dir / UNFINISHED / _key(run, plan.images.select(rows)) for rows in plan.chunks]
 
     def is_done(self, chunk: int, *, skip_unreadable: bool) -> bool:
         """Unless they may be skipped, unreadable files are tried again: their disk may only have been away."""
@@ -55,7 +56,7 @@ class Unfinished:
                 (folder / _TALLY).unlink()
             for name, suffix in folders.items():
                 self._replace_files(name, suffix)
-        shutil.rmtree(self.output_dir / _FOLDER)
+        shutil.rmtree(self.output_dir / UNFINISHED)
 
     def _replace_files(self, name: str, suffix: str) -> None:
         for stale in (self.output_dir / name).rglob(f"*{suffix}"):

@@ -1,6 +1,7 @@
 import pytest
 
 from hma_monai import InputError
+from hma_monai.core.files import write_text
 from hma_monai.core.runs import claiming_output
 from hma_monai.core.settings import RunSettings
 
@@ -50,3 +51,22 @@ def test_two_runs_cannot_write_at_once(tmp_path):
     settings = RunSettings(dataset_dir="in", output_dir=tmp_path)
     with claiming_output(settings, "training", {}, []), pytest.raises(InputError, match="Another run is writing"):
         run(tmp_path)
+
+
+def test_a_corrected_run_inherits_nothing_from_the_failed_one(tmp_path):
+    settings = RunSettings(dataset_dir="in", output_dir=tmp_path)
+    with claiming_output(settings, "prediction", {}, ["result", "skipped.csv"]):
+        for name in ("skipped.csv", "splits.csv", ".unfinished/chunk/predictions.csv"):
+            write_text(tmp_path / name, "old")
+    run(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} - {".lock"} == {"run.json", "result"}
+
+
+def test_half_written_files_are_removed_from_the_runs_own_folders_only(tmp_path):
+    partial = f".partial-{'0' * 32}.pt"
+    ours, others = [partial, f"models/{partial}", f"models/a/{partial}"], [f"other_run/{partial}", ".partial-notes"]
+    for name in ours + others:
+        write_text(tmp_path / name, "half")
+    settings = RunSettings(dataset_dir="in", output_dir=tmp_path)
+    with claiming_output(settings, "training", {}, ["models/model.pt"]):
+        assert [name for name in ours + others if (tmp_path / name).exists()] == others

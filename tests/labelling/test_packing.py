@@ -18,6 +18,7 @@ from monai import bundle as monai_bundle
 from packaging.requirements import Requirement
 
 from hma_monai import InputError, load_backbone, load_model, run_bundle
+from hma_monai.core import in_use
 from hma_monai.core.files import read_json, write_json
 from hma_monai.core.stored import BUNDLE_FILES, read_description
 from hma_monai.export.packing import pack
@@ -245,6 +246,16 @@ def test_the_metadata_lists_all_that_the_code_imports(run, request, tmp_path):
 def test_a_packed_bundle_packs_to_the_same(trained, contents, tmp_path):
     once = packed(trained, tmp_path / "once")
     assert contents(packed(once, tmp_path / "twice")) == contents(once)
+
+
+def test_pack_clears_what_a_killed_pack_left_and_nothing_else(trained, tmp_path):
+    killed, running, mine = (tmp_path / f".packing-{name}" for name in ("killed", "running", "list"))
+    in_use.use(killed).close()
+    copytree(trained, killed / "bundle")
+    mine.mkdir()
+    with in_use.use(running):
+        pack(trained, tmp_path / "new.zip")
+    assert set(tmp_path.iterdir()) == {running, mine, tmp_path / "new.zip"}
 
 
 def test_pack_refuses_and_leaves_nothing_behind(trained, tmp_path):

@@ -223,9 +223,9 @@ def test_knn_gets_no_credit_for_recognising_a_patient():
 
 
 def test_the_stored_bundle_embeds_a_folder_and_draws_each_heads_attention(reference, chest_phantoms, tmp_path):
-    run_bundle(
-        reference.folder, "inference", dataset_dir=chest_phantoms, output_dir=tmp_path / "own", attention_images=2
-    )
+    own = {"dataset_dir": chest_phantoms, "output_dir": tmp_path / "own"}
+    for count in (3, 2):  # the third map must not outlive its run
+        run_bundle(reference.folder, "inference", **own, attention_images=count)
     stored = np.load(tmp_path / "own" / "embeddings.npz")
     assert stored["embeddings"].shape == (240, 48)
     image = build_preprocessing(32)({"image": chest_phantoms / stored["images"][5]})["image"]

@@ -190,3 +190,15 @@ def test_the_private_page_can_be_left_out_and_survives_a_lost_image(results, tmp
     assert not list(tmp_path.iterdir())
     write_mistakes(tmp_path, [replace(results[1], root=tmp_path)], 1)
     assert "cannot be read" in (tmp_path / "mistakes.html").read_text()
+
+
+def test_a_second_evaluation_leaves_none_of_the_firsts_files_but_keeps_the_users(results, folder, tmp_path):
+    again = shutil.copytree(folder, tmp_path / "again")
+    (again / "figures" / "mine.svg").write_text("<svg/>")
+    for output in (again, tmp_path / "fresh"):
+        write_evaluation(output, results[:1], ABOUT, MetricSettings(bootstrap_resamples=20))
+    first, second, fresh = (
+        {path.relative_to(root).as_posix() for path in root.rglob("*")} for root in (folder, again, tmp_path / "fresh")
+    )
+    assert {"mistakes.html", "ood_detection.csv"} < first - fresh
+    assert second == fresh | {"figures/mine.svg"}
