@@ -77,11 +77,22 @@ def table(titles: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return "\n".join("| " + " | ".join(cell.replace("|", "/") for cell in line) + " |" for line in lines)
 
 
-def run_benchmarks(device: str) -> None:
-    import benchmark
+def run_benchmarks(device: torch.device) -> None:
+    from benchmarks.pretraining import SOURCES, pretraining  # Unix only
 
-    for source in benchmark.SOURCES:
-        benchmark.main(source, device=device, rounds=1 if source == "fundus" else 3)
+    for source in SOURCES:
+        pretraining(source, device=str(device), rounds=1 if source == "fundus" else 3)
+
+
+def check_device(name: str, only: str) -> tuple[torch.device | None, list[Row]]:
+    try:
+        device = usable_device(name)
+    except hma_monai.InputError as error:
+        return None, [Row("finding the device", _failure(error))]
+    if not (checks := [check for check in checks_for(device) if re.search(only, check.name)]):
+        sys.exit(f"No check has '{only}' in its name.")
+    with tempfile.TemporaryDirectory() as scratch:
+        return device, run_checks(checks, Jobs(Path(scratch)), str(device))
 
 
 def main(device: str = "cuda", only: str = "", benchmarks: bool = True) -> None:
@@ -91,19 +102,11 @@ def main(device: str = "cuda", only: str = "", benchmarks: bool = True) -> None:
         only: a regular expression; the checks whose names hold it are run.
         benchmarks: on a GPU that passes, also measure its speed against the peers, which need the `benchmark` extra.
     """
-    try:
-        found: torch.device | None = (usable := usable_device(device))
-    except hma_monai.InputError as error:
-        found, rows = None, [Row("finding the device", _failure(error))]
-    else:
-        if not (checks := [check for check in checks_for(usable) if re.search(only, check.name)]):
-            sys.exit(f"No check has '{only}' in its name.")
-        with tempfile.TemporaryDirectory() as scratch:
-            rows = run_checks(checks, Jobs(Path(scratch)), device)
+    found, rows = check_device(device, only)
     passed = all(row.result == "ok" for row in rows)
     try:
         if benchmarks and passed and found and found.type == "cuda":
-            run_benchmarks(device)
+            run_benchmarks(found)
     finally:
         print("", table(["machine", ""], machine(found)), table(Row._fields, rows), sep="\n\n")
     if not passed:

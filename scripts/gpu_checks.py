@@ -18,6 +18,7 @@ from ignite.engine import Engine, Events
 from monai.inferers import Inferer
 
 from hma_monai.classifier.heads.registry import HEADS
+from hma_monai.classifier.storage import load_model
 from hma_monai.core.bundles import config_path, run_bundle
 from hma_monai.core.files import read_json, write_json
 from hma_monai.core.stored import INFERENCE
@@ -102,6 +103,10 @@ class Jobs:
         return self.run(CLASSIFIER, ["train"], _CLASSIFIER | usual | keys)
 
     @cached_property
+    def elsewhere(self) -> Path:
+        return write_phantoms(self.scratch / "elsewhere", "chest_xray", images=100, site="elsewhere", size=48)
+
+    @cached_property
     def timm_encoder(self) -> str:
         import timm
 
@@ -149,6 +154,15 @@ class Jobs:
     def predict_with_ensemble(self, **keys: Any) -> np.ndarray:
         members = [str(self.backbone(attention=name, max_steps=1)) for name in VARIANTS]
         return self.predict({"backbone": [*members, self.timm_encoder], "passes": 2}, **keys)
+
+    def heat_maps(self, device: str, precision: str) -> np.ndarray:
+        model = load_model(self.classifier())
+        model.classifier.to(device)
+        return model.heat_maps(min(self.data.glob("images/*")), faded=False)
+
+    def adapt(self, **keys: Any) -> np.ndarray:
+        usual = {"model": self.classifier(), "dataset_dir": self.elsewhere, "folds": 2, "report": False}
+        return _probabilities(self.run(CLASSIFIER, ["adapt"], usual | {"bootstrap_resamples": 20} | keys))
 
     def embed(self, **keys: Any) -> np.ndarray:
         output = self.run(self.backbone(), ["inference"], {"attention_images": 1} | keys)
@@ -225,6 +239,8 @@ def checks_for(device: torch.device) -> list[Check]:
         Check("inference with own inferer and postprocessing, fp32", Jobs.predict, _EXACT, {"overlay": _OWN_OUTPUT}),
         Check(f"inference with every attention and timm, {half}", Jobs.predict_with_ensemble, _ROUNDED, {}, forced),
         Check(f"embeddings, {half}", Jobs.embed, _ROUNDED, {}, forced),
+        Check("heat maps, fp32", Jobs.heat_maps, _FITTED),
+        Check("adaptation, fp32", Jobs.adapt, _FITTED),
         Check("labelling", Jobs.label, _FITTED),
     ]
     return frozen if device.type == "mps" else [*_training_checks(), *frozen, *_slow_checks(device)]

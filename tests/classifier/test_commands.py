@@ -81,14 +81,6 @@ def test_the_adapting_page(checkout, run_commands):
     assert run_example("docs/adapting.md")["table"]["threshold"][0] == pytest.approx(table["threshold"][0])
 
 
-def test_the_benchmark_of_adaptation(fundus_phantoms, fundus_phantoms_elsewhere, tiny_backbone, monkeypatch, capsys):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    curves = runpy.run_path(str(ROOT / "scripts" / "benchmark_adaptation.py"))["curves"]
-    backbone = tiny_backbone(modality="fundus", attention="softmax")
-    curves(fundus_phantoms, fundus_phantoms_elsewhere, [20], 8, draws=1, modality="fundus", backbone=backbone)
-    assert len(re.findall(r"(as it is|adapt|new head) +[01]\.\d+ ", capsys.readouterr().out)) == 3
-
-
 def test_the_grades_page(run_commands, tiny_backbone):
     run_commands("docs/grades.md", ("--backbone", str(tiny_backbone(modality="fundus"))))
     grades = run_example("docs/grades.md")["table"].query("label != 'referable'")
@@ -150,14 +142,3 @@ def test_torchrun_gives_the_figures_of_one_process(checkout, run_chest, edited, 
     pd.testing.assert_frame_equal(
         *(pd.read_csv(folder / "metrics.csv") for folder in (Path("ranks"), alone)), atol=2e-3
     )
-
-
-@pytest.mark.usefixtures("small_sngp")
-def test_the_benchmarks(fundus_phantoms, tiny_backbone, small_sngp, capsys):
-    script = runpy.run_path(str(ROOT / "scripts" / "benchmark_evaluation.py"))
-    script["probe"](images=600, width=16, labels=2)
-    assert max(map(float, re.findall(r"differ by (\S+)", capsys.readouterr().out))) < 0.02
-    keys = {"backbone": tiny_backbone(modality="fundus", attention="softmax"), "folds": 2}
-    script["heads"](fundus_phantoms, "fundus", fundus_phantoms, **keys)
-    script["uncertainty"](fundus_phantoms, "fundus", str(keys["backbone"]), 2, **keys)
-    assert len(re.findall(r"\d\.\d+ / \d\.\d+ / \d\.\d+", capsys.readouterr().out)) == 6 * 3 + 8

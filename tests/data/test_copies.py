@@ -1,11 +1,11 @@
 """Copies are found in any format and size, and nothing else is taken for one."""
 
-import runpy
 from pathlib import Path
 
 import numpy as np
 import pydicom
 import pytest
+from benchmarks.copies import jpeg, nearest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -17,8 +17,6 @@ from hma_monai.data.copies import COPY_DISTANCE, file_signatures, find_copies, s
 from hma_monai.data.images.reader import read_picture
 from hma_monai.data.images.signature import SIGNATURE, is_blank, signature
 
-BENCHMARK = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "benchmark_copies.py"))
-jpeg, nearest = BENCHMARK["jpeg"], BENCHMARK["nearest"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 
 

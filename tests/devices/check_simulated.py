@@ -19,7 +19,7 @@ from gpu_checks import Check, Jobs, checks_for
 CARDS = {  # the device, whether it has bf16, and the checks that it runs
     "bf16": ("cuda", True, "^(?!torchrun|compiled|head (sngp|heteroscedastic),|pretraining with (softmax|gumbel),)"),
     "fp16": ("cuda", False, "with hma|resumed|fine-tuning, auto|head linear, auto|embeddings"),
-    "mps": ("mps", False, "head heteroscedastic|evaluation|own inferer|embeddings|labelling|zero-shot"),
+    "mps": ("mps", False, "head heteroscedastic|evaluation|own inferer|embeddings|heat|adapt|labelling|zero-shot"),
 }
 
 

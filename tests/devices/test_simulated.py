@@ -5,18 +5,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import check_gpu
 import pytest
 import torch
 
 HERE = Path(__file__).parent
-SCRIPTS = HERE.parents[1] / "scripts"
 
 
 def test_every_job_keeps_to_one_device_and_agrees_with_the_cpu(tiny_encoder, tmp_path):
     subprocess.run([sys.executable, HERE / "check_simulated.py", tmp_path, tiny_encoder()], check=True)
     results = json.loads((tmp_path / "results.json").read_text())
     assert [(card, *row) for card, result in results.items() for row in result["rows"] if row[1] != "ok"] == []
-    assert {card: len(result["rows"]) for card, result in results.items()} == {"bf16": 25, "fp16": 5, "mps": 6}
+    assert {card: len(result["rows"]) for card, result in results.items()} == {"bf16": 27, "fp16": 5, "mps": 8}
     assert {card: result["products"] for card, result in results.items()} == {
         "bf16": ["torch.bfloat16", "torch.float32"],
         "fp16": ["torch.float16", "torch.float32"],
@@ -49,15 +49,7 @@ def test_the_simulation_refuses_what_a_gpu_refuses(kind, mistake, monkeypatch):
             mistake(there)
 
 
-@pytest.fixture
-def check_gpu(monkeypatch):
-    monkeypatch.syspath_prepend(SCRIPTS)
-    import check_gpu
-
-    return check_gpu
-
-
-def test_check_gpu_ends_in_a_table(check_gpu, capsys):
+def test_check_gpu_ends_in_a_table(capsys):
     check_gpu.main("cpu", only="resumed|inference, fp32")
     *_, machine, checks = capsys.readouterr().out.split("\n\n")
     assert "| driver |" in machine and f"| torch | {torch.__version__}" in machine
@@ -67,13 +59,13 @@ def test_check_gpu_ends_in_a_table(check_gpu, capsys):
     ]
 
 
-def test_check_gpu_reports_each_failure_and_goes_on(check_gpu, capsys, monkeypatch):
+def test_check_gpu_reports_each_failure_and_goes_on(capsys, monkeypatch):
     answers = iter([1.0, 1.5, torch.nan, 1.0])
     checks = [
         check_gpu.Check("broken", lambda jobs, **keys: 1 / 0, 0.1),
         *(check_gpu.Check(name, lambda jobs, **keys: next(answers), 0.1) for name in ("far", "NaN")),
     ]
-    monkeypatch.setattr(check_gpu, "checks_for", lambda device: checks)
+    monkeypatch.setattr("checks_for", lambda device: checks)
     with pytest.raises(SystemExit, match="1"):
         check_gpu.main("cpu")
     assert capsys.readouterr().out.splitlines()[-3:] == [

@@ -1,9 +1,7 @@
-"""The manual's commands and the benchmark scripts, on phantoms and cut short."""
+"""The manual's commands, on phantoms and cut short."""
 
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import fire
@@ -30,11 +28,3 @@ def test_the_commands_of_the_pretraining_page(chest_phantoms, fundus_phantoms, t
         fire.Fire(run, [*shlex.split(line), *briefly, "--logging_file=False"])
     assert load_backbone("runs/backbone").network.architecture.width == 384
     assert np.load("runs/embeddings/embeddings.npz")["embeddings"].shape == (240, 3 * 96)
-
-
-def test_the_benchmark_measures_both_sides():
-    options = ["--arch=vit_tiny", "--batch_size=1", "--rounds=1", "--device=cpu", "--nocompile_peer"]
-    printed = subprocess.check_output([sys.executable, ROOT / "scripts" / "benchmark.py", *options], text=True)
-    rows = re.findall(r"^(?:images/s, [a-z ]+|peak GB) +([\d.]+) +([\d.]+) +[\d.]+$", printed, re.MULTILINE)
-    assert len(rows) == 3
-    assert all(float(value) > 0 for row in rows for value in row)

@@ -1,19 +1,11 @@
-"""Time the patient bootstrap beside a scikit-learn loop, and the writing of a whole evaluation.
-
-    OMP_NUM_THREADS=1 python scripts/benchmark_metrics.py
-
-The predictions are synthetic. Times are CPU seconds.
-"""
+"""The patient bootstrap beside a scikit-learn loop, and the writing of a whole evaluation, on synthetic predictions."""
 
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import fire
 import numpy as np
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
@@ -23,6 +15,10 @@ from hma_monai.metrics.estimates import Scoring
 from hma_monai.metrics.predictions import Predictions, Provenance
 from hma_monai.metrics.settings import MetricSettings
 from hma_monai.reporting.evaluation import write_evaluation
+
+from . import measuring
+
+timed = partial(measuring.timed, clock=time.process_time)
 
 
 def simulated(images: int, labels: int, patients: int) -> Predictions:
@@ -51,13 +47,8 @@ def peer_aurocs(result: Predictions, resamples: int) -> np.ndarray:
     return np.array(scores).reshape(resamples, -1).T
 
 
-def timed(work: Callable[[], Any]) -> tuple[Any, float]:
-    start = time.process_time()
-    return work(), time.process_time() - start
-
-
-def main(images: int = 25_596, labels: int = 14, patients: int = 2_797, peer_resamples: int = 50) -> None:
-    """The default size is that of NIH's test split. The peer's time is scaled up from `peer_resamples`."""
+def metrics(images: int = 25_596, labels: int = 14, patients: int = 2_797, peer_resamples: int = 50) -> None:
+    """CPU seconds. The default size is that of NIH's test split. The peer's time is scaled up from `peer_resamples`."""
     settings = MetricSettings()
     result = simulated(images, labels, patients)
     estimates, ours = timed(partial(bootstrap, result, ["auroc"], settings))
@@ -71,7 +62,3 @@ def main(images: int = 25_596, labels: int = 14, patients: int = 2_797, peer_res
     with tempfile.TemporaryDirectory() as folder:
         _, seconds = timed(partial(write_evaluation, Path(folder), results, Provenance(title="Benchmark"), settings))
     print(f"every table, figure and the report, for two settings: {seconds:.2f} s")
-
-
-if __name__ == "__main__":
-    fire.Fire(main)

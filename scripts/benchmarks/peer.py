@@ -66,14 +66,14 @@ class Views(Dataset):
         return self.transform(Image.open(self.files[index]).convert("RGB"))
 
 
-def view_loader(files: list[Path], batch_size: int, device: str) -> DataLoader:
+def view_loader(files: list[Path], batch_size: int, on_gpu: bool) -> DataLoader:
     views = Views(files)
     return DataLoader(
         views,
         batch_size,
         sampler=RandomSampler(views, replacement=True, num_samples=10**9),
         num_workers=len(os.sched_getaffinity(0)),
-        pin_memory=device == "cuda",
+        pin_memory=on_gpu,
         multiprocessing_context="fork",
     )
 

@@ -1,23 +1,16 @@
 """Feature extraction, fine-tuning and a whole evaluation, each beside timm at its fastest setting in the same run.
 
-python scripts/benchmark_encoders.py features DATASET_DIR [--modality fundus] [--images 1024] [--openvino]
-python scripts/benchmark_encoders.py fine_tuning DATASET_DIR
-python scripts/benchmark_encoders.py evaluation DATASET_DIR [--modality fundus]
-
 --nocompile leaves the peer's compiled setting out, which takes minutes to try.
 """
 
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import fire
 import numpy as np
 import timm
 import torch
-from benchmark_peer import Setting, fastest
 from ignite.engine import Events
 from PIL import Image
 from torch import Tensor, nn
@@ -35,16 +28,11 @@ from hma_monai.data.splits import patient_folds, patient_subset
 from hma_monai.pretraining.supervised import LinearOnEncoder, Supervision
 from hma_monai.workflows.datasets import DataSettings, load_labelled
 
+from .measuring import seconds, wall_clock
+from .peer import Setting, fastest
+
 DEVICE = select_device()
 BATCH = 32
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 def rate(work: Callable[[], object], images: int, rounds: int = 3) -> float:
@@ -56,7 +44,8 @@ def rate(work: Callable[[], object], images: int, rounds: int = 3) -> float:
 def timm_network(modality: str, setting: Setting, **options: Any) -> nn.Module:
     name, size, _ = DEFAULTS[modality]
     timm.layers.set_fused_attn(setting.fused_attention)
-    return timm.create_model(f"hf-hub:{name}", pretrained=True, img_size=size, **options).to(DEVICE)
+    source = "local-dir" if Path(name).is_dir() else "hf-hub"
+    return timm.create_model(f"{source}:{name}", pretrained=True, img_size=size, **options).to(DEVICE)
 
 
 def frozen_peer(modality: str, compile: bool) -> tuple[Callable[[Tensor], Tensor], int, float]:
@@ -105,11 +94,11 @@ def _time_openvino(modality: str, size: int) -> None:
     """For reference. Install it with --no-deps, or it brings a telemetry package."""
     import openvino
 
-    start, images = time.perf_counter(), torch.rand(1, 3, size, size)
+    start, images = wall_clock(), torch.rand(1, 3, size, size)
     network = timm_network(modality, Setting(torch.float32, True)).eval()
     model = openvino.convert_model(network, example_input=images, input=list(images.shape))
     queue = openvino.AsyncInferQueue(openvino.compile_model(model, "CPU", {"PERFORMANCE_HINT": "THROUGHPUT"}))
-    converting, count = time.perf_counter() - start, 64 * 224**2 // size**2
+    converting, count = wall_clock() - start, 64 * 224**2 // size**2
 
     def work() -> None:
         for _ in range(count):
@@ -125,23 +114,19 @@ def fine_tuning(dataset_dir: str, steps: int = 6, compile: bool = True) -> None:
     files, (encoder,), times = list_images(Path(dataset_dir)).select(slice(steps * BATCH)), backbones.encoders, []
     targets = (torch.rand(len(files), 5, device=DEVICE) < 0.3).float()
 
-    def note_time(engine: FineTuner) -> None:
-        engine.state.output["loss"].item()  # waits for a GPU
-        times.append(time.perf_counter())
-
     with tempfile.TemporaryDirectory() as cache:
         pixels = load_images(files, backbones.preprocessing, backbones.image_size, Path(cache)).pixels
         network = LinearOnEncoder(encoder.network, torch.zeros(5, encoder.network.feature_width), torch.zeros(5))
         settings = FineTuningSettings(epochs=1, frozen_share=0, early_scale=1)  # as much work as the peer's
         supervision = Supervision(pixels=pixels, targets=targets, loss=cross_entropy)
         tuner = FineTuner(encoder, network.to(DEVICE), supervision, settings)
-        tuner.add_event_handler(Events.ITERATION_COMPLETED, note_time)
+        tuner.add_event_handler(Events.ITERATION_COMPLETED, lambda: times.append(wall_clock()))
         tuner.run()
-    own = BATCH / np.diff(times).min()
+    own, size = BATCH / np.diff(times).min(), backbones.image_size
 
     def measure(setting: Setting) -> float:
         model = timm_network("chest_xray", setting, num_classes=5)
-        optimiser, images = torch.optim.AdamW(model.parameters(), 2e-5, fused=True), torch.rand(BATCH, 3, 224, 224)
+        optimiser, images = torch.optim.AdamW(model.parameters(), 2e-5, fused=True), torch.rand(BATCH, 3, size, size)
         forward, images = torch.compile(model) if setting.compile else model, images.to(DEVICE)
 
         def step() -> None:
@@ -192,7 +177,3 @@ def evaluation(dataset_dir: str, modality: str = "chest_xray", compile: bool = F
 
     theirs = seconds(peer)
     print(f"evaluation: ours {own:.0f} s, the peer {theirs:.0f} s, ratio {theirs / own:.2f}")
-
-
-if __name__ == "__main__":
-    fire.Fire({"features": features, "fine_tuning": fine_tuning, "evaluation": evaluation})

@@ -2,14 +2,11 @@
 
 The backbone is the `smoke` recipe's, so the times show what a job costs beside a large network's passes. `--real`
 times training and prediction with the default encoder instead, on PNG and DICOM files.
-
-python scripts/benchmark_commands.py [--images 200,5000] [--text_encoder NAME] [--real]
 """
 
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
 from functools import partial
@@ -18,17 +15,17 @@ from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import fire
 import numpy as np
 import pandas as pd
 from PIL import Image
-from pydicom import Dataset
-from pydicom.uid import ComputedRadiographyImageStorage
 
 from hma_monai import load_model, run_bundle
 from hma_monai.cli import COMMANDS
 from hma_monai.core.bundles import config_path
 from hma_monai.data.phantoms import write_phantoms
+
+from .generated import write_film
+from .measuring import seconds
 
 PRETRAINING, CHEST, ZERO_SHOT = "hma_dino_pretraining", "chest_xray_classification", "chest_xray_zero_shot"
 
@@ -51,16 +48,11 @@ def bundle_job(data: Path, scratch: Path, folder: str, bundle: str, *configs: st
     return Job(command, partial(run_bundle, bundle, configs, **keys))
 
 
-def write_dicom(data: Path) -> Path:
-    """The phantoms as 12-bit films of 2048² pixels."""
-    (folder := data.with_name("dicom")).mkdir()
+def write_dicom(data: Path) -> None:
+    """The phantoms as films of 2048² pixels."""
     for number, path in enumerate(sorted((data / "images").iterdir())):
         pixels = np.asarray(Image.open(path).resize((2048, 2048))).astype(np.uint16) << 4
-        film = Dataset()
-        film.SOPClassUID, film.Modality, film.PatientID = ComputedRadiographyImageStorage, "CR", str(number)
-        film.set_pixel_data(pixels, "MONOCHROME2", 12)
-        film.save_as(folder / f"IM{number:06}", enforce_file_format=True)
-    return folder
+        write_film(data.with_name("dicom") / f"IM{number:06}", pixels, PatientID=str(number))
 
 
 def list_real_jobs(data: Path, scratch: Path) -> dict[str, Job]:
@@ -106,17 +98,16 @@ def list_jobs(data: Path, scratch: Path, text_encoder: str | None) -> dict[str, 
     return jobs
 
 
-def seconds(job: Job, interface: str) -> float:
-    started = time.perf_counter()
-    if interface == "command":
-        subprocess.run(list(map(str, job.command)), check=True, capture_output=True)
-    else:
-        with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
-            job.call()
-    return time.perf_counter() - started
+def command_seconds(command: Sequence[object]) -> float:
+    return seconds(partial(subprocess.run, list(map(str, command)), check=True, capture_output=True))
 
 
-def main(images: int | Sequence[int] = (200, 5000), text_encoder: str | None = None, real: bool = False) -> None:
+def call_seconds(call: Callable[[], object]) -> float:
+    with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+        return seconds(call)
+
+
+def commands(images: int | Sequence[int] = (200, 5000), text_encoder: str | None = None, real: bool = False) -> None:
     """Wall seconds. A command includes its start-up; from Python, only the first job pays for imports.
 
     Args:
@@ -133,11 +124,10 @@ def main(images: int | Sequence[int] = (200, 5000), text_encoder: str | None = N
             for interface in ("command", "Python"):
                 folder = Path(scratch, interface)
                 jobs = list_real_jobs(data, folder) if real else list_jobs(data, folder, text_encoder)
-                columns[count, interface] = {name: seconds(job, interface) for name, job in jobs.items()}
+                columns[count, interface] = {
+                    name: command_seconds(job.command) if interface == "command" else call_seconds(job.call)
+                    for name, job in jobs.items()
+                }
     print(pd.DataFrame(columns).round(2).to_string())
     for start in (["-m", "monai.bundle", "--help"], ["-c", "import hma_monai"]):
-        print(f"python {' '.join(start)}: {seconds(Job([sys.executable, *start], print), 'command'):.2f}")
-
-
-if __name__ == "__main__":
-    fire.Fire(main)
+        print(f"python {' '.join(start)}: {command_seconds([sys.executable, *start]):.2f}")

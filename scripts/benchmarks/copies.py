@@ -1,14 +1,7 @@
-"""How well copies are told from other images: `python scripts/benchmark_copies.py DATA_SET...`.
+"""How well copies are told from other images."""
 
-For each data set: its nearest pairs of images, compared exhaustively, and the share of altered test images that
-`find_copies` traces to their originals among the images of all the data sets. The threshold was chosen on training
-splits, so the other splits are reported apart.
-"""
-
-import argparse
 import io
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -51,12 +44,13 @@ def nearest(signatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return apart.min(axis=0), others[apart.argmin(axis=0), np.arange(len(values))]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs="+", type=Path)
-    parser.add_argument("--altered", type=int, default=200, help="at most so many test images of each data set")
-    arguments = parser.parse_args()
-    manifests = [load_manifest(folder) for folder in arguments.folders]
+def copies(*folders: str, altered: int = 200) -> None:
+    """Each data set's nearest pairs of images, and the share of altered test images that are traced to their originals.
+
+    Pairs are compared exhaustively, and originals are sought in all the data sets. The threshold was chosen on training
+    splits, so the other splits are reported apart. At most `altered` test images of each data set are altered.
+    """
+    manifests = [load_manifest(folder) for folder in folders]
     parts = [file_signatures(manifest.paths())[0] for manifest in manifests]
     everything, start, table = np.concatenate(parts), 0, {}
     for manifest, own in zip(manifests, parts, strict=True):
@@ -65,18 +59,14 @@ def main() -> None:
             if row < other[row]:
                 print(f"{apart[row]:.3f} {manifest.name}: {manifest.images[row]}, {manifest.images[other[row]]}")
         held_out = manifest.splits != "train"
-        rows = np.flatnonzero(held_out)[:: 1 + held_out.sum() // arguments.altered]
+        rows = np.flatnonzero(held_out)[:: 1 + held_out.sum() // altered]
         pictures = map(read_picture, manifest.select(rows).paths())
-        altered = np.array([[signature(alter(picture)) for alter in ALTERATIONS.values()] for picture in pictures])
+        changed = np.array([[signature(alter(picture)) for alter in ALTERATIONS.values()] for picture in pictures])
         column = {"images": f"{len(own):,}", "altered": str(len(rows))}
         for name, chosen in (("training", ~held_out), ("other", held_out)):
             column[f"nearest pair, {name}"] = f"{apart[chosen].min(initial=np.inf):.3f}"
-        for name, copies in zip(ALTERATIONS, altered.swapaxes(0, 1), strict=True):
-            found = find_copies(copies, everything) == start + rows
-            column[name] = f"{found.mean():.1%} ({distances(copies, own[rows]).max():.3f})"
+        for name, signatures in zip(ALTERATIONS, changed.swapaxes(0, 1), strict=True):
+            found = find_copies(signatures, everything) == start + rows
+            column[name] = f"{found.mean():.1%} ({distances(signatures, own[rows]).max():.3f})"
         table[manifest.name], start = column, start + len(own)
     print(pd.DataFrame(table).to_string())
-
-
-if __name__ == "__main__":
-    main()

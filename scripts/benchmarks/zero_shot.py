@@ -1,7 +1,5 @@
 """Zero-shot scores from an encoder that is fine-tuned on the seen labels only.
 
-    python scripts/benchmark_zero_shot.py data/nih runs/tuned_zero_shot
-
 Fine-tuning gets a data set of its own, without the unseen labels' columns and images, so that they cannot become
 auxiliary targets. The seen outputs are then fitted on images that the encoder has learned: trust their ranking only.
 """
@@ -10,7 +8,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import fire
 import pandas as pd
 import torch
 
@@ -31,22 +28,21 @@ def write_seen(dataset_dir: Path, folder: Path) -> list[str]:
     return seen
 
 
-def score(dataset_dir: Path, classifier: Path, root: Path) -> None:
+def score(dataset_dir: Path, classifier: Path, root: Path, keys: dict[str, Any]) -> None:
     """The benchmark, and the model for use, on the encoder of `classifier`."""
     network, weights = load_model(classifier).classifier.encoders[0].network, root / "encoder.pt"
     assert network.architecture is not None
     torch.save(network.state_dict(), weights)
     encoder = {"backbone": weights, "backbone_heads": network.architecture.heads}
     for config in ("evaluate", "train"):
-        run_bundle("chest_xray_zero_shot", config, dataset_dir=dataset_dir, output_dir=root / config, **encoder)
+        run_bundle("chest_xray_zero_shot", config, dataset_dir=dataset_dir, output_dir=root / config, **encoder | keys)
 
 
-def main(dataset_dir: str, output_dir: str, **fine_tuning: Any) -> None:
+def zero_shot(
+    dataset_dir: str, output_dir: str, zero_shot_keys: dict[str, Any] | None = None, **fine_tuning: Any
+) -> None:
+    """Fine-tune with the keys `fine_tuning`, and run the zero-shot bundle on that encoder with `zero_shot_keys`."""
     data, root = Path(dataset_dir), Path(output_dir)
     keys = {"labels": write_seen(data, root / "seen"), "head": "fine_tune", "refit": False} | fine_tuning
     run_bundle("chest_xray_classification", "train", dataset_dir=root / "seen", output_dir=root / "classifier", **keys)
-    score(data, root / "classifier", root)
-
-
-if __name__ == "__main__":
-    fire.Fire(main)
+    score(data, root / "classifier", root, zero_shot_keys or {})

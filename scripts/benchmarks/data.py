@@ -1,16 +1,6 @@
-"""How fast tables load, the pixel cache builds and opens, and fundus fields are found. All inputs are generated.
+"""How fast tables load, the pixel cache builds and opens, and fundus fields are found. All inputs are generated."""
 
-Usage: python scripts/benchmark_data.py [tables] [files] [decoding] [fundus]
-"""
-
-import multiprocessing
-import os
-import resource
 import sys
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pydicom
 from PIL import Image
 
 from hma_monai.data.assembly import build_manifest
@@ -32,28 +21,17 @@ from hma_monai.data.tables.sources import Source
 from hma_monai.transforms.pipeline import Pipeline, cached_pixels
 from hma_monai.transforms.preprocessing import square
 
-CHEXPERT_ROWS = 223_414
-CHEST, FUNDUS = Pipeline(), Pipeline(modality="fundus")
+from .generated import write_film
+from .measuring import in_own_process, peak_megabytes, shown
 
-
-@contextmanager
-def timed(title: str, images: int = 0) -> Iterator[None]:
-    """CPU time includes that of worker processes."""
-    wall, cpu = time.perf_counter(), sum(os.times()[:4])
-    yield
-    wall, cpu = time.perf_counter() - wall, sum(os.times()[:4]) - cpu
-    rate = f", {images / wall:,.0f} images/s, {1000 * cpu / images:.1f} ms of CPU each" if images else ""
-    print(f"{title:48}{wall:6.2f} s, CPU {cpu:.2f} s{rate}", flush=True)
-
-
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
-
-
-def in_own_process(work: Callable[[], object]) -> None:
-    """So that one step's peak memory does not hide the next one's."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        pool.submit(work).result()
+CHEXPERT_ROWS, REPEATS = 223_414, 30
+DECODED = (
+    ("jpg", 390, 320, "chest_xray", 2048),
+    ("png", 1024, 1024, "chest_xray", 256),
+    ("dcm", 2500, 2048, "chest_xray", 256),
+    ("jpg", 3888, 2592, "fundus", 256),
+)
+"""Extension, width, height, modality and the number of files."""
 
 
 def write_chexpert(folder: Path, rows: int) -> None:
@@ -73,7 +51,7 @@ def read_chexpert(folder: Path) -> Collection:
 
 def load_table(folder: Path, rows: int) -> None:
     before = peak_megabytes()
-    with timed(f"table of {rows:,} rows, before file checks"):
+    with shown(f"table of {rows:,} rows, before file checks"):
         found = read_chexpert(folder)
         build_manifest(found.tables[0].rows, folder, found.layout, TablePolicy(), [])
     print(f"{'  its peak memory':48}{peak_megabytes() - before:6,.0f} MB", flush=True)
@@ -96,11 +74,11 @@ def files(folder: Path) -> None:
     for image in read_chexpert(folder).tables[0].rows["image"]:
         (folder / image).parent.mkdir(parents=True, exist_ok=True)
         (folder / image).write_bytes(content)
-    with timed(f"table of {CHEXPERT_ROWS:,} rows, with file checks"):
+    with shown(f"table of {CHEXPERT_ROWS:,} rows, with file checks"):
         manifest = load_manifest(folder)
-    cached_pixels(manifest, CHEST, 8, folder / "cache")
-    with timed("opening its warm cache"):
-        cached_pixels(manifest, CHEST, 8, folder / "cache")
+    cached_pixels(manifest, Pipeline(), 8, folder / "cache")
+    with shown("opening its warm cache"):
+        cached_pixels(manifest, Pipeline(), 8, folder / "cache")
 
 
 def chest(width: int, height: int) -> Image.Image:
@@ -113,28 +91,20 @@ def fundus(width: int, height: int) -> Image.Image:
     return as_picture(draw_fundus(3, 1, False, 1024, True, np.random.default_rng(0))).resize((width, height))
 
 
-def save_dicom(picture: Image.Image, path: Path) -> None:
-    file = pydicom.Dataset()
-    file.SOPClassUID, file.WindowCenter, file.WindowWidth = pydicom.uid.ComputedRadiographyImageStorage, 2048, 4096
-    file.set_pixel_data(np.asarray(picture).astype(np.uint16) * 16, "MONOCHROME1", 12)
-    file.save_as(path, enforce_file_format=True)
-
-
 def decoding(folder: Path) -> None:
-    for suffix, width, height, preprocessing, images in (
-        ("jpg", 390, 320, CHEST, 2048),
-        ("png", 1024, 1024, CHEST, 256),
-        ("dcm", 2500, 2048, CHEST, 256),
-        ("jpg", 3888, 2592, FUNDUS, 256),
-    ):
+    for suffix, width, height, modality, images in DECODED:
         first = folder / f"{width}" / f"0.{suffix}"
         first.parent.mkdir()
-        picture = (chest if preprocessing is CHEST else fundus)(width, height)
-        save_dicom(picture, first) if suffix == "dcm" else picture.save(first, quality=90)
+        picture = (fundus if modality == "fundus" else chest)(width, height)
+        if suffix == "dcm":
+            pixels = np.asarray(picture).astype(np.uint16) * 16
+            write_film(first, pixels, "MONOCHROME1", WindowCenter=2048, WindowWidth=4096)
+        else:
+            picture.save(first, quality=90)
         for number in range(1, images):
             first.with_stem(str(number)).hardlink_to(first)
-        with timed(f"caching {width}×{height} {suffix} ({preprocessing.modality}) at 256", images):
-            cached_pixels(list_images(first.parent), preprocessing, 256, folder / "cache")
+        with shown(f"caching {width}×{height} {suffix} ({modality}) at 256", images):
+            cached_pixels(list_images(first.parent), Pipeline.parse({"modality": modality}), 256, folder / "cache")
 
 
 def fundus_cropping(_: Path) -> None:
@@ -142,15 +112,16 @@ def fundus_cropping(_: Path) -> None:
     for contrast in ("none", "graham", "clahe"):
         preprocessing = Pipeline.parse({"modality": "fundus", "fundus_contrast": contrast})
         square(picture, preprocessing, 256)
-        with timed(f"fundus field, crop and mask, contrast {contrast}", 30):
-            for _repeat in range(30):
+        with shown(f"fundus field, crop and mask, contrast {contrast}", REPEATS):
+            for _repeat in range(REPEATS):
                 square(picture, preprocessing, 256)
 
 
-if __name__ == "__main__":
-    parts = {"tables": tables, "files": files, "decoding": decoding, "fundus": fundus_cropping}
-    if unknown := set(sys.argv[1:]) - parts.keys():
-        sys.exit(f"Unknown part '{unknown.pop()}'. Choose from: {', '.join(parts)}.")
-    for name in sys.argv[1:] or parts:
+def data(*parts: str) -> None:
+    """`parts` are tables, files, decoding and fundus; by default all."""
+    known = {"tables": tables, "files": files, "decoding": decoding, "fundus": fundus_cropping}
+    if unknown := set(parts) - known.keys():
+        sys.exit(f"Unknown part '{unknown.pop()}'. Choose from: {', '.join(known)}.")
+    for name in parts or known:
         with TemporaryDirectory() as scratch:
-            parts[name](Path(scratch))
+            known[name](Path(scratch))

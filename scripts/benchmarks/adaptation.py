@@ -1,15 +1,10 @@
-"""Scores at a new site against the labels spent there: `adapt`, beside a new head on the local labels alone.
-
-python scripts/benchmark_adaptation.py DATASET_DIR SITE_DIR [--modality fundus] [--labels Pneumonia] [--positives 8]
-"""
+"""Scores at a new site against the labels spent there: `adapt`, beside a new head on the local labels alone."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-import fire
 import numpy as np
 import pandas as pd
-from benchmark_labelling import Cases, load_cases
 
 from hma_monai.classifier.adaptation import Site, adapt, adaptable
 from hma_monai.classifier.readout import Readout
@@ -19,14 +14,15 @@ from hma_monai.metrics.estimates import MEAN, Scoring
 from hma_monai.metrics.settings import MetricSettings
 from hma_monai.workflows.adapt import AdaptationSettings
 from hma_monai.workflows.datasets import load_labelled
-from hma_monai.workflows.train import TrainingSettings
+
+from .cases import Cases, load_cases, training_settings
 
 SCORING = Scoring(
     MetricSettings(bootstrap_resamples=20), ("auroc", "ece", "nll", "sensitivity", "specificity", "abstained")
 )
 
 
-def curves(
+def adaptation(
     dataset_dir: str,
     site_dir: str,
     spent: Sequence[int] = (15, 30, 50, 100),
@@ -38,7 +34,7 @@ def curves(
 
     `positives` fixes their number for the first label. `keys` are the classifier's, such as --modality.
     """
-    settings = TrainingSettings.parse({"dataset_dir": dataset_dir, "output_dir": "."} | keys)
+    settings = training_settings(dataset_dir, **keys)
     home = load_cases(load_labelled(settings).split("train"), settings)
     site, shipped = load_cases(load_manifest(site_dir).with_labels(home.manifest.labels), settings), home.fit()
     rows = [{"labels": 0, "model": "as it is", **scores(shipped, site)}]
@@ -67,7 +63,3 @@ def draw(site: Cases, count: int, positives: int | None, rng: np.random.Generato
 def scores(readout: Readout, test: Cases) -> dict[str, float]:
     result = scored(readout.predict([test.features]), readout, test.manifest.labels, test.manifest)
     return {row["metric"]: row["value"] for row in SCORING.rows(result) if row["label"] == MEAN}
-
-
-if __name__ == "__main__":
-    fire.Fire(curves)

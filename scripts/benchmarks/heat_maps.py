@@ -1,10 +1,5 @@
-"""The pointing game of docs/heat_maps.md: how often a map's peak lies on the finding, beside Grad-CAM and controls.
+"""The pointing game of docs/heat_maps.md: how often a map's peak lies on the finding, beside Grad-CAM and controls."""
 
-python scripts/benchmark_heat_maps.py boxes runs/chest data/nih data/nih_boxes.csv
-python scripts/benchmark_heat_maps.py masks runs/fundus data/lesions
-"""
-
-import argparse
 import time
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
@@ -153,20 +148,18 @@ def cost(model: Model, paths: Sequence[str]) -> str:
     return f"CPU seconds for an image: {seconds[0]:.2f} with one label, {seconds[1]:.2f} with all {len(mapper.labels)}."
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("regions", choices=["boxes", "masks"])
-    parser.add_argument("model", type=Path, help="with a linear head")
-    parser.add_argument("data", type=Path, nargs="+", help="the images' folder, and for boxes their table")
-    parser.add_argument("--split", choices=["train", "test"], default="test", help="tune on train only")
-    parser.add_argument("--cost_only", action="store_true")
-    arguments = parser.parse_args()
-    model = load_model(arguments.model)
-    findings = list(boxes(model, *arguments.data) if arguments.regions == "boxes" else masks(model, *arguments.data))
-    if not arguments.cost_only:
-        print(summary(pointing_game(model, findings, arguments.split)).to_string(), flush=True)
-    print(cost(model, [finding.path for finding in findings[:10]]))
+def heat_maps(
+    model: str, dataset_dir: str, table: str | None = None, split: str = "test", cost_only: bool = False
+) -> None:
+    """The pointing game, and the time that a map takes.
 
-
-if __name__ == "__main__":
-    main()
+    Args:
+        model: A classifier with a linear head.
+        table: The findings' boxes. Without it, each NAME.jpg has a NAME_mask.png of its lesions.
+        split: Tune on train only.
+    """
+    loaded, folder = load_model(model), Path(dataset_dir)
+    findings = list(boxes(loaded, folder, Path(table)) if table else masks(loaded, folder))
+    if not cost_only:
+        print(summary(pointing_game(loaded, findings, split)).to_string(), flush=True)
+    print(cost(loaded, [finding.path for finding in findings[:10]]))

@@ -1,21 +1,13 @@
-"""The parts of a pretraining step: making views beside lightly's PIL pipeline, and each attention variant.
+"""The parts of a pretraining step: making views beside lightly's PIL pipeline, and each attention variant."""
 
-python scripts/benchmark_parts.py views
-python scripts/benchmark_parts.py attention [--device cuda]
-"""
-
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import fire
 import numpy as np
 import torch
-from benchmark import SOURCES, write_images
-from benchmark_peer import Views
 
 from hma_monai.core.memory import keep_freed_memory
 from hma_monai.data.datasets import list_images
@@ -28,26 +20,25 @@ from hma_monai.pretraining.dino import Dino, DinoSettings, MultiCropInferer
 from hma_monai.transforms.multicrop import MultiCropd
 from hma_monai.transforms.pipeline import Pipeline, cached_pixels
 
+from .generated import SOURCES, write_images
+from .measuring import seconds
+from .peer import Views
+
 BATCH = 2  # a CPU's micro-batch
 
 
 def median_seconds(works: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """The works take turns, so that a drift in the machine's speed falls on all alike. The first round is warm-up."""
-    seconds: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(1 + rounds):
-        for name, work in works.items():
-            started = time.perf_counter()
-            work()
-            seconds[name].append(time.perf_counter() - started)
-    return {name: statistics.median(values[1:]) for name, values in seconds.items()}
+    times = [[seconds(work) for work in works.values()] for _ in range(1 + rounds)]
+    return dict(zip(works, np.median(times[1:], axis=0), strict=True))
 
 
-def views(rounds: int = 7) -> None:
-    """Milliseconds for the ten views of one image, on one core."""
+def views(*sources: str, rounds: int = 7) -> None:
+    """Milliseconds for the ten views of one image, on one core. `sources` are jpeg, png and fundus, by default all."""
     torch.set_num_threads(1)
     keep_freed_memory()
     print(f"{'source':8}{'hma-monai':>12}{'lightly':>10}{'ratio':>8}")
-    for source in SOURCES:
+    for source in sources or SOURCES:
         with tempfile.TemporaryDirectory() as scratch:
             ours, peer = median_seconds(_view_makers(Path(scratch), source), rounds).values()
         print(f"{source:8}{1000 * ours / BATCH:12.1f}{1000 * peer / BATCH:10.1f}{peer / ours:8.1f}")
@@ -64,28 +55,28 @@ def _view_makers(scratch: Path, source: str) -> dict[str, Callable[[], object]]:
     }
 
 
-def attention(device: str = "cpu", rounds: int = 3) -> None:
-    """ViT-S's forward and backward pass for each variant, uncompiled; HMA's is one that masks."""
+def attention(device: str = "cpu", rounds: int = 3, **keys: Any) -> None:
+    """The forward and backward pass for each variant, uncompiled; HMA's is one that masks.
+
+    `keys` are those of the architecture, which is ViT-S, and of DINO.
+    """
     keep_freed_memory()
     batch = BATCH if device == "cpu" else 64
+    architecture = {key: keys.pop(key) for key in Architecture.model_fields if key in keys}
+    settings = DinoSettings.parse(keys)
     crops = torch.rand(2, batch, 1, 224, 224, device=device), torch.rand(8, batch, 1, 96, 96, device=device)
 
     def learn(dino: Dino, noise: ForwardMasks) -> None:
         with Arithmetic(fastest_precision(torch.device(device), dino), torch.device(device))():
             loss = dino(*crops, noise).loss
         loss.backward()
-        dino.centre.sum().item()  # waits for a GPU
 
     works: dict[str, Callable[[], object]] = {}
     for name in VARIANTS:
-        backbone = VisionTransformer(shape := Architecture.parse({"attention": name}))
+        backbone = VisionTransformer(shape := Architecture.parse({"attention": name} | architecture))
         noise = ForwardMasks(head_scale(shape, [(0,) if name == "hma" else ()]).to(device))
-        works[name] = partial(learn, Dino(backbone, MultiCropInferer(), DinoSettings(), group_size=1).to(device), noise)
-    seconds = median_seconds(works, rounds)
+        works[name] = partial(learn, Dino(backbone, MultiCropInferer(), settings, group_size=1).to(device), noise)
+    medians = median_seconds(works, rounds)
     print(f"{'attention':18}{'images/s':>10}{'time against softmax':>22}")
-    for name, value in seconds.items():
-        print(f"{name:18}{batch / value:10.2f}{value / seconds['softmax']:22.2f}")
-
-
-if __name__ == "__main__":
-    fire.Fire({"views": views, "attention": attention})
+    for name, value in medians.items():
+        print(f"{name:18}{batch / value:10.2f}{value / medians['softmax']:22.2f}")

@@ -1,0 +1,1 @@
+"""What `scripts/benchmark.py` runs: each benchmark is a function of its name."""
