@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from pydantic import Field, PositiveInt, model_validator
 
-from ..core.config import Config
+from ..core.config import FROM_BACKBONE, Config
 from ..core.definitions import TARGET, public_name
 from ..core.distributed import say
 from ..core.errors import InputError
@@ -38,8 +38,6 @@ DEFAULTS: dict[str, tuple[str, int, Pooling]] = {
     "fundus": ("timm/vit_small_patch14_reg4_dinov2.lvd142m", 448, "mean_max"),
 }
 """Each modality's encoder, with its size and pooling: the best in cross-validation over training patients."""
-FROM_BACKBONE = {TARGET: "hma_monai.load_backbone", "source": "@backbone"}
-"""The `network_def` of the configs that fit a classifier, as they are shipped."""
 
 
 class BackboneSettings(PrecisionSettings, WeightsFileSettings, Preprocessing):

@@ -19,7 +19,7 @@ from ..networks.batches import Images, map_images
 from ..networks.custom import CustomEncoder
 from ..networks.masks import ForwardMasks
 from ..networks.precision import computing_in
-from ..networks.weights import weights_hash
+from ..networks.state_dicts import weights_hash
 from .passes import SampledEncoder
 
 _VERSION = 1

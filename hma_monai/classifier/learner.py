@@ -17,7 +17,7 @@ from ..core.distributed import on_main_rank
 from ..core.files import fingerprint
 from ..engines.trainer import run_as_one_step
 from ..metrics.predictions import Predictions
-from ..networks.weights import weights_hash
+from ..networks.state_dicts import weights_hash
 from ..pretraining.supervised import LinearOnEncoder, Supervision, standardised_layer
 from .auxiliary import AuxiliaryTargets
 from .features import extract_features, uncached_features

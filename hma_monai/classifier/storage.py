@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..core import stored
-from ..core.config import NO_TRANSFORMS, SIMPLE_INFERER, Config
+from ..core.config import FROM_BACKBONE, NO_TRANSFORMS, SIMPLE_INFERER, Config
 from ..core.definitions import TARGET, instantiate
 from ..core.errors import InputError
-from ..networks.weights import load_strictly
+from ..networks.state_dicts import load_strictly
 from ..transforms import pipeline
 from ..transforms.pipeline import Pipeline
 from ..transforms.preprocessing import Preprocessing
-from .backbones import FROM_BACKBONE
 from .model import Component, Model
 from .network import Classifier
 

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 STANDARD_IDS = ("network_def", "preprocessing", "inferer", "postprocessing", "handlers", "dataset", "evaluator")
 SIMPLE_INFERER = {TARGET: "SimpleInferer"}
 NO_TRANSFORMS = {TARGET: "Compose", "transforms": []}
+FROM_BACKBONE = {TARGET: "hma_monai.load_backbone", "source": "@backbone"}
+"""The `network_def` of the configs that fit a classifier, as they are shipped."""
 _LOCAL = ("settings", "bundle_root", "dataset_dir", "output_dir", "cache_dir")
 """References to these are never filled in: they mean nothing on another machine, and may name patients."""
 

@@ -20,7 +20,7 @@ from .settings import default_cache_dir
 
 TARGET = "_target_"
 REFERENCE = re.compile(r"@(\w+(?:(?:::|#)\w+)*)")
-_PACKAGE = __name__.partition(".")[0]  # `scripts`, in a packed bundle
+_PACKAGE = __name__.rsplit(".", 2)[0]  # in a packed bundle, a subpackage of `scripts`
 _OURS = re.compile(r"(?:hma_monai|scripts)\.(?:\w+\.)*(\w+)")
 _BUILDERS = ("hma_monai.build_backbone", "hma_monai.build_classifier", "hma_monai.build_zero_shot")
 _STANDARD = ("Compose", "hma_monai.ReadImaged", "hma_monai.Preprocessd", "hma_monai.build_preprocessing")

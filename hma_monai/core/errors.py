@@ -32,5 +32,9 @@ def show_input_errors_plainly() -> None:
 def _show(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     if cause := input_error_behind(error):
         print(f"error: {cause}", file=sys.stderr)
-    else:
-        sys.__excepthook__(kind, error, trace)
+        return
+    sys.__excepthook__(kind, error, trace)
+    while error.__cause__:
+        error = error.__cause__
+    if isinstance(error, ModuleNotFoundError) and error.name:  # or MONAI's own last line would hide it
+        print(f"error: This needs the module {error.name}, which is not installed.", file=sys.stderr)

@@ -1,12 +1,11 @@
 """`hma-monai pack`: a copy of a trained model that stands alone, and holds nothing private."""
 
 import json
-import re
+import platform
 import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
@@ -14,23 +13,21 @@ from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
 from pydantic import Field
 
 from ..core import in_use, stored
-from ..core.definitions import TARGET, public_name, targets, walk
+from ..core.definitions import TARGET, public_name, walk
 from ..core.errors import InputError
-from ..core.files import explaining_write_errors, file_sha256, read_json, write_json, write_text
+from ..core.files import explaining_write_errors, file_sha256, fingerprint, read_json, write_json, write_text
 from ..core.settings import Settings, UserPath
-from .sources import PACKAGE, needed_files, needed_packages
+from .sources import PACKAGE, needed_files, needed_packages, on_request
 
 _LOCAL_KEYS = ("dataset_dir", "output_dir", "cache_dir", "model", "backbone")
 _CARD_HEADING = "\n## Running this copy\n"
 _CARD_SECTION = """
 The code is in `scripts/`, so hma-monai need not be installed. Run MONAI's commands from inside this folder, or put it
-on `PYTHONPATH`. It was packed with these versions:
+on `PYTHONPATH`. It was packed under Python {python}, with these versions:
 
     pip install {packages}
 """
-_CARD_DICOM = """
-`--dicom_results true` also needs `pip install highdicom matplotlib`.
-"""
+_OURS = "hma_monai."
 
 
 class _Options(Settings):
@@ -82,14 +79,11 @@ def _staging(parent: Path) -> Iterator[Path]:
 def _assemble(source: Path, bundle: Path, url: str) -> None:
     for name in stored.BUNDLE_FILES:
         _copy(source / name, bundle / name)
-    config = _rewrite_config(read_json(bundle / stored.INFERENCE))
+    config = read_json(bundle / stored.INFERENCE)
+    config |= {key: None for key in _LOCAL_KEYS if key in config} | {"bundle_root": "."}  # the user's folders
+    files = _add_code(bundle, config)
     write_json(bundle / stored.INFERENCE, config)
-    files = needed_files(name.removeprefix("scripts.") for name in targets(config) if name.startswith("scripts."))
-    for file in files:
-        _copy(file, bundle / "scripts" / file.relative_to(PACKAGE))
-    optional = [file for file in files if file.is_relative_to(PACKAGE / "export" / "dicom")]
-    packages = needed_packages(set(files) - set(optional), config)
-    _state_requirements(bundle, packages, _CARD_DICOM if optional else "")
+    _state_requirements(bundle, files, config)
     digest = file_sha256(bundle / stored.WEIGHTS)
     entry = {"path": stored.WEIGHTS, "url": url, "hash_val": digest, "hash_type": "sha256"}
     lines = (f"{key}: {json.dumps(value)}" for key, value in entry.items())
@@ -101,16 +95,24 @@ def _copy(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
 
 
-def _rewrite_config(config: dict[str, Any]) -> dict[str, Any]:
-    """With our components found in `scripts`, and without any folders that the user wrote in."""
-    config = deepcopy(config) | {key: None for key in _LOCAL_KEYS if key in config} | {"bundle_root": "."}
-    for item in walk(config):
-        if isinstance(item, dict) and TARGET in item:
-            item[TARGET] = re.sub(r"^hma_monai\.", "scripts.", public_name(item[TARGET]))
-    return config
+def _add_code(bundle: Path, config: dict[str, Any]) -> list[Path]:
+    """Copy the source behind our components in `config`, and point them to that copy. Returns the originals."""
+    components = [
+        (item, public_name(item[TARGET])) for item in walk(config) if isinstance(item, dict) and TARGET in item
+    ]
+    ours = [(item, name.removeprefix(_OURS)) for item, name in components if name.startswith(_OURS)]
+    files = needed_files(name for _, name in ours)
+    package = f"hma_{fingerprint([file_sha256(file) for file in files])[:8]}"
+    _copy(Path(__file__).with_name("scripts_init.py"), bundle / "scripts" / "__init__.py")
+    for file in files:
+        _copy(file, bundle / "scripts" / package / file.relative_to(PACKAGE))
+    for item, name in ours:
+        item[TARGET] = f"scripts.{package}.{name}"
+    return files
 
 
-def _state_requirements(bundle: Path, packages: dict[str, str], addendum: str) -> None:
+def _state_requirements(bundle: Path, files: list[Path], config: dict[str, Any]) -> None:
+    packages = needed_packages(files, config, stored.read_description(bundle)["spec"])
     own_keys = {"monai": "monai_version", "torch": "pytorch_version", "numpy": "numpy_version"}
     versions = {key: packages[package] for package, key in own_keys.items()}
     others = {package: version for package, version in packages.items() if package not in own_keys}
@@ -118,7 +120,9 @@ def _state_requirements(bundle: Path, packages: dict[str, str], addendum: str) -
     write_json(bundle / stored.METADATA, metadata | versions | {"required_packages_version": others})
     card = (bundle / stored.CARD).read_text(encoding="utf-8").partition(_CARD_HEADING)[0]
     pins = " ".join(f"{package}=={version}" for package, version in packages.items())
-    write_text(bundle / stored.CARD, card + _CARD_HEADING + _CARD_SECTION.format(packages=pins) + addendum)
+    section = _CARD_SECTION.format(packages=pins, python=".".join(platform.python_version_tuple()[:2]))
+    section += "".join(f"\n{sentence}\n" for sentence in on_request(files))
+    write_text(bundle / stored.CARD, card + _CARD_HEADING + section)
 
 
 def _zipped(bundle: Path) -> Path:

@@ -2,7 +2,7 @@
 
 import ast
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cache
 from importlib.metadata import packages_distributions, version
 from pathlib import Path
@@ -18,8 +18,18 @@ _LOADED_BY = {
     "pydicom": ("pylibjpeg", "pylibjpeg-openjpeg"),
 }
 """What a package loads for us although we never import it: MONAI's command line, and DICOM's decoders."""
-_ENCODER_LIBRARIES = {"timm", "transformers"}
-"""Our code imports these only for an encoder whose definition names them."""
+_ONLY_FOR = {
+    "timm": ("library", "timm"),
+    "transformers": ("library", "transformers"),
+    "skimage": ("modality", "fundus"),
+}
+"""Our code imports these only for a model whose description has this key and value."""
+_ONLY_FOR_TRAINING = {"jinja2"}
+_ON_REQUEST = {
+    "export/dicom": "`--dicom_results true` also needs `pip install highdicom matplotlib`.",
+    "data/tables/workbooks.py": "Taking patients and studies from an Excel workbook also needs `pip install openpyxl`.",
+}
+"""Code that few runs reach, with what the model card says in place of requiring its packages."""
 _providers = cache(packages_distributions)  # it reads the file list of every installed package
 
 
@@ -38,16 +48,23 @@ def needed_files(names: Iterable[str]) -> list[Path]:
     return sorted(found)
 
 
-def needed_packages(files: Iterable[Path], config: dict[str, Any]) -> dict[str, str]:
-    """What `files` and the components of `config` need from PyPI, with the installed versions."""
-    modules = {module for file in files for module in _other_imports(file)} - _ENCODER_LIBRARIES
-    modules |= {str(item.get("library")) for item in walk(config) if isinstance(item, dict)} & _ENCODER_LIBRARIES
+def needed_packages(files: Iterable[Path], config: dict[str, Any], spec: dict[str, Any]) -> dict[str, str]:
+    """What `files` and the components of a model's `config` need from PyPI, with the installed versions."""
+    always = [file for file in files if not any(file.is_relative_to(PACKAGE / part) for part in _ON_REQUEST)]
+    modules = {module for file in always for module in _other_imports(file)} - {*_ONLY_FOR, *_ONLY_FOR_TRAINING}
+    stated = [pair for item in walk([config, spec]) if isinstance(item, dict) for pair in item.items()]
+    modules |= {module for module, pair in _ONLY_FOR.items() if pair in stated}
     modules |= {"monai", *map(_home_of, {name for name in targets(config) if not name.startswith("scripts.")})}
     providers = _providers()
     # An optional package that is not installed was not needed to train the model.
     packages = {providers[module][0] for module in modules - sys.stdlib_module_names if module in providers}
     packages |= {plugin for package in packages for plugin in _LOADED_BY.get(package, ())}
     return {package: version(package).partition("+")[0] for package in sorted(packages, key=str.lower)}
+
+
+def on_request(files: Collection[Path]) -> list[str]:
+    """A sentence for each use of `files` that takes more than `needed_packages`."""
+    return [text for part, text in _ON_REQUEST.items() if any(file.is_relative_to(PACKAGE / part) for file in files)]
 
 
 def _home_of(target: str) -> str:

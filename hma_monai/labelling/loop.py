@@ -32,7 +32,7 @@ from ..data.leakage import SeenImages
 from ..data.manifest import Manifest
 from ..data.records import write_skipped
 from ..data.tables import cells
-from ..networks.weights import weights_hash
+from ..networks.state_dicts import weights_hash
 from ..workflows.leakage import RECORDS
 from . import exports, journal
 from .improved import improved_model, save_improved

@@ -1,6 +1,5 @@
 """Loading a backbone, strictly, from one of our runs, a weights file, a model's folder or the Hugging Face hub."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Any
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt, field_validator
-from torch import Tensor, nn
 
 from ..core import stored
 from ..core.errors import InputError
@@ -21,6 +19,7 @@ from .hub import download, hub_name
 from .library import VARIANT_KEYS
 from .provenance import pretraining_data
 from .source import WeightsSource
+from .state_dicts import load_strictly, weights_hash
 from .weights_file import read_weights_file
 
 DEFAULT_BACKBONE = "timm/vit_small_patch16_224.dino"
@@ -167,28 +166,3 @@ def _locate(source: str | Path) -> tuple[Path, str | None]:
         )
     folder = download(name, check_config)
     return folder, f"{name.partition('@')[0]}@{folder.name}"
-
-
-def load_strictly(network: nn.Module, weights: Mapping[str, Tensor], source: str | Path) -> None:
-    """`load_state_dict`, with a missing, extra, misshapen or non-finite tensor as an `InputError`."""
-    expected = network.state_dict()
-    problems = [f"{name} is missing" for name in expected if name not in weights]
-    for name, tensor in weights.items():
-        if name not in expected:
-            problems.append(f"{name} has no place in the network")
-        elif tensor.shape != expected[name].shape:
-            problems.append(f"{name} is {tuple(tensor.shape)}, not {tuple(expected[name].shape)}")
-        elif name.endswith(("weight", "bias")) and not tensor.isfinite().all():
-            problems.append(f"{name} holds NaN or infinity")
-    if problems:
-        more = f"; and {len(problems) - 4} more" if len(problems) > 4 else ""
-        raise InputError(f"The weights in {source} do not fit the network: {'; '.join(problems[:4])}{more}.")
-    network.load_state_dict(weights)
-
-
-def weights_hash(weights: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(weights):
-        digest.update(name.encode())
-        digest.update(weights[name].detach().cpu().float().contiguous().numpy().data)
-    return digest.hexdigest()

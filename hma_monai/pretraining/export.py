@@ -8,7 +8,7 @@ from ignite.engine import Events
 from ..core import stored
 from ..core.distributed import on_main_rank, say
 from ..engines.resumable import TrainingEvents
-from ..networks.weights import weights_hash
+from ..networks.state_dicts import weights_hash
 
 if TYPE_CHECKING:
     from .base import Pretrainer

@@ -29,7 +29,7 @@ from ..networks.architecture import Architecture
 from ..networks.encoder import Encoder
 from ..networks.masks import NO_MASKS, ForwardMasks, head_scale
 from ..networks.precision import Arithmetic, Precision
-from ..networks.weights import load_strictly
+from ..networks.state_dicts import load_strictly
 from ..transforms.affine import AffineRecipe, affine_views
 from ..transforms.augmentation import Augmentation
 from ..transforms.filters import as_float

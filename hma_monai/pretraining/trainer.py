@@ -21,7 +21,7 @@ from ..engines.execution import (
 from ..engines.resumable import TrainingEvents
 from ..networks.encoder import Encoder
 from ..networks.precision import Arithmetic, Precision
-from ..networks.weights import load_strictly
+from ..networks.state_dicts import load_strictly
 from ..transforms.augmentation import augmentation_in
 from ..transforms.views import GLOBAL_VIEWS, ViewRecipe
 from .base import Pretrainer

@@ -30,7 +30,8 @@ from ..networks.batches import map_images
 from ..networks.custom import network_in
 from ..networks.encoder import Encoder, Pooling
 from ..networks.precision import Precision, computing_in
-from ..networks.weights import Backbone, WeightsFileSettings, load_backbone, load_strictly
+from ..networks.state_dicts import load_strictly
+from ..networks.weights import Backbone, WeightsFileSettings, load_backbone
 from ..reporting.attention_maps import attention_strip
 from ..transforms import pipeline
 from ..transforms.filters import as_float

@@ -27,7 +27,7 @@ from ..data.policy import Columns, TablePolicy
 from ..data.records import write_skipped
 from ..metrics.prediction_rows import COLUMN_TYPES
 from ..networks.precision import PrecisionSettings
-from ..networks.weights import weights_hash
+from ..networks.state_dicts import weights_hash
 from ..reporting.wording import counted
 from .dicom_results import DicomResults
 from .heat_map_files import HeatMapFiles

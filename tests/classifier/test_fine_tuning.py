@@ -20,7 +20,7 @@ from hma_monai.classifier.learner import FitSettings, Learner
 from hma_monai.classifier.passes import SampledEncoder
 from hma_monai.core.bundles import config_path
 from hma_monai.data.datasets import load_manifest
-from hma_monai.networks.weights import weights_hash
+from hma_monai.networks.state_dicts import weights_hash
 from hma_monai.transforms.pipeline import Pipeline
 
 QUICK = {"head": "fine_tune", "epochs": 2, "learning_rate": 1e-3, "penalty": 3e5, "folds": 3}

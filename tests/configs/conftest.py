@@ -103,7 +103,7 @@ def results():
         import numpy as np
         import torch
 
-        from hma_monai.networks.weights import weights_hash
+        from hma_monai.networks.state_dicts import weights_hash
 
         found = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.glob("*.csv")}
         if (weights := folder / "models" / "model.pt").exists():

@@ -265,7 +265,7 @@ def test_a_packed_bundle_writes_the_same_objects(model, export, out, infer, monk
     monkeypatch.syspath_prepend(tmp_path / "packed")
     try:
         infer(export / "whole", tmp_path / "packed", dicom_results=True)
-        assert "scripts.export.dicom.writer" in sys.modules
+        assert any(name.startswith("scripts.") and name.endswith(".dicom.writer") for name in sys.modules)
     finally:
         for name in [name for name in sys.modules if name.partition(".")[0] == "scripts"]:
             del sys.modules[name]

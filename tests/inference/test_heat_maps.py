@@ -68,7 +68,7 @@ def test_a_packed_bundle_draws_the_same_with_its_own_code(model, infer, film, tm
     monkeypatch.syspath_prepend(tmp_path / "packed")
     try:
         infer(image, tmp_path / "packed", heat_maps=True, output_dir=runs[1])
-        assert "scripts.networks.taps" in sys.modules
+        assert any(name.startswith("scripts.") and name.endswith(".networks.taps") for name in sys.modules)
     finally:
         for name in [name for name in sys.modules if name.partition(".")[0] == "scripts"]:
             del sys.modules[name]

@@ -1,3 +1,5 @@
+import ast
+import inspect
 import os
 import re
 import shlex
@@ -19,6 +21,7 @@ from packaging.requirements import Requirement
 
 from hma_monai import InputError, load_backbone, load_model, run_bundle
 from hma_monai.core import in_use
+from hma_monai.core.errors import _show
 from hma_monai.core.files import read_json, write_json
 from hma_monai.core.stored import BUNDLE_FILES, read_description
 from hma_monai.export.packing import pack
@@ -68,6 +71,10 @@ def inside(monkeypatch):
     yield enter
     for name in [name for name in sys.modules if name.partition(".")[0] == "scripts"]:
         del sys.modules[name]
+
+
+def package_of(folder):
+    return read_json(folder / "configs/inference.json")["evaluator"]["_target_"].rpartition(".")[0]
 
 
 def network_of(folder):
@@ -156,6 +163,15 @@ def test_download_and_load(trained, inside, tmp_path):
     assert_same_outputs(network_of(folder), network_of(trained))
 
 
+def test_one_process_loads_several_bundles_each_with_its_own_code(trained, pretrained, inside, tmp_path):
+    for name, source in (("first", trained), ("second", pretrained)):
+        folder = inside(packed(source, tmp_path / name))
+        loaded = monai_bundle.load(name, bundle_dir=tmp_path, workflow_type="inference", device="cpu")
+        assert Path(inspect.getfile(type(loaded))).is_relative_to(folder)
+        assert_same_outputs(loaded, network_of(source))
+    assert sys.modules["scripts"].load_model(tmp_path / "first").labels == load_model(trained).labels
+
+
 def test_a_packed_backbone_loads_strictly_into_timm(pretrained, tmp_path):
     from timm.models import VisionTransformer
 
@@ -215,7 +231,7 @@ def test_a_packed_model_predicts_with_its_own_code(run, request, make_studies, b
     trained, (studies, _) = request.getfixturevalue(run), make_studies()
     after = bundle_predictions(inside(packed(trained, tmp_path / "chest")), studies)
     pd.testing.assert_frame_equal(after, bundle_predictions(trained, studies))
-    assert "scripts.data.images.dicom" in sys.modules
+    assert f"{package_of(tmp_path / 'chest')}.data.images.dicom" in sys.modules
 
 
 def test_a_packed_backbone_embeds_with_its_own_code(pretrained, private_data, inside, tmp_path):
@@ -225,7 +241,7 @@ def test_a_packed_backbone_embeds_with_its_own_code(pretrained, private_data, in
 
     folder = inside(packed(pretrained, tmp_path / "bundle"))
     np.testing.assert_array_equal(embeddings(folder, tmp_path / "after"), embeddings(pretrained, tmp_path / "before"))
-    assert "scripts.workflows.embed" in sys.modules
+    assert f"{package_of(folder)}.workflows.embed" in sys.modules
 
 
 @pytest.mark.parametrize("run", KINDS)
@@ -236,11 +252,40 @@ def test_the_metadata_lists_all_that_the_code_imports(run, request, tmp_path):
     imported = set(re.findall(r"^ *(?:import (\w+)|from (\w+)\S* import )", code, re.MULTILINE))
     providers = _providers()
     needed = {providers[a or b][0] for a, b in imported if (a or b) not in sys.stdlib_module_names}
-    assert needed - {"timm", "transformers"} <= listed  # these two only where the encoder is theirs
+    assert needed - listed == {
+        "timm",
+        "transformers",
+        "scikit-image",
+        "openpyxl",
+        "Jinja2",
+    }  # for other models and uses
     assert {"fire", "pydicom", "imagecodecs", "pylibjpeg-openjpeg"} <= listed
     assert listed.isdisjoint(
         {"hma-monai", "hma_monai", "tensorboard", "timm", "monailabel", "transformers", "highdicom"}
     )
+
+
+def test_a_classifier_carries_nothing_for_training_and_parses_as_the_zoos_python(trained, tmp_path):
+    folder = packed(trained, tmp_path / "bundle")
+    assert listed_packages(folder) == {
+        *("monai", "torch", "numpy", "fire", "pytorch-ignite", "pandas", "scipy", "pydantic", "filelock", "tqdm"),
+        *("pillow", "imagecodecs", "nibabel", "pydicom", "pylibjpeg", "pylibjpeg-openjpeg", "charset-normalizer"),
+    }
+    files = list(folder.rglob("*.py"))
+    assert {"hub", "backbones", "leakage", "learner", "trainer", "scores", "page"}.isdisjoint(f.stem for f in files)
+    for file in files:
+        ast.parse(file.read_text(), feature_version=(3, 10))
+
+
+def test_a_workbook_is_not_passed_over_for_want_of_openpyxl(trained, make_studies, monkeypatch, tmp_path, capsys):
+    studies, _ = make_studies()
+    pd.DataFrame({"image": ["1.png"], "patient": ["a"]}).to_excel(studies / "patients.xlsx")
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    monkeypatch.delitem(sys.modules, "hma_monai.data.tables.workbooks", raising=False)
+    with pytest.raises(RuntimeError) as raised:
+        run_bundle(trained, "inference", dataset_dir=studies, output_dir=tmp_path / "out")
+    _show(raised.type, raised.value, raised.tb)
+    assert capsys.readouterr().err.endswith("error: This needs the module openpyxl, which is not installed.\n")
 
 
 def test_a_packed_bundle_packs_to_the_same(trained, contents, tmp_path):

@@ -15,7 +15,8 @@ from timm.models.vision_transformer import checkpoint_filter_fn
 from torchvision.transforms.functional import normalize
 
 from hma_monai import InputError, build_backbone, load_backbone
-from hma_monai.networks.weights import WeightsFileSettings, load_for_pretraining, weights_hash
+from hma_monai.networks.state_dicts import weights_hash
+from hma_monai.networks.weights import WeightsFileSettings, load_for_pretraining
 
 SHAPE = dict(width=24, depth=2, patch_size=4, image_size=16)
 

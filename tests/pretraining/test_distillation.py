@@ -6,7 +6,7 @@ from sklearn.linear_model import Ridge
 
 from hma_monai import InputError, load_backbone, run_bundle
 from hma_monai.classifier.pca import standardisation
-from hma_monai.networks.weights import weights_hash
+from hma_monai.networks.state_dicts import weights_hash
 from hma_monai.workflows.distill import principal_components, ridge_weights
 
 

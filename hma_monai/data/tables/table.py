@@ -103,6 +103,8 @@ def read_table(path: Path, *titles: Sequence[str]) -> Table:
         if not (header := _titled_header(content, wanted)) and path.suffix.lower() == ".txt":
             content = _with_tabs(content)
         cells, lengths = _read_cells(content, header or _fullest_row(content), titled=bool(header))
+    except ImportError:  # a packed bundle may lack openpyxl, which is no fault of the table's to pass over
+        raise
     except Exception as error:  # a damaged workbook can fail in almost any way
         reason = str(error).strip().removeprefix("Error tokenizing data. C error: ").rstrip(".")
         raise InputError(f"Cannot read the table {path}: {reason}.") from error
