@@ -14,7 +14,9 @@ from .questions import Question
 def agreement(labels: LabelStore) -> list[dict[str, Any]]:
     """A row for each label and pair. A reader's blind answer counts, if there is one; "cannot tell" does not."""
     with labels.lock:
-        pictures = [each for each, names in labels.readers.items() if len(names) > 1 and labels.studies.rows_of(each)]
+        pictures = [
+            each for each, names in labels.votes.readers.items() if len(names) > 1 and labels.studies.rows_of(each)
+        ]
         return [row for question in labels.questions for row in _rows(labels, question, pictures)]
 
 

@@ -11,8 +11,8 @@ from .. import __version__
 from ..classifier.model import TITLES
 from ..core.errors import InputError, did_you_mean
 from ..data.images.reader import UnreadableImage
+from .bundle import FACT
 from .client_routes import MODEL, require_final
-from .improved import FACT
 from .loop import Loop
 from .worklist import Mode
 

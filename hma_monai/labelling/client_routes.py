@@ -3,6 +3,7 @@
 Those leave uploads in the shared temporary folder, and train in a process that takes longer to start than we to train.
 """
 
+import json
 import shutil
 import tempfile
 import time
@@ -11,7 +12,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from fastapi import APIRouter, Form, HTTPException, UploadFile
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
 
 from ..core.errors import InputError
 from ..data.images.reader import SUFFIXES
@@ -66,9 +66,9 @@ def client_routes(app: "LabellingApp") -> APIRouter:
         require_final(tag or "final")
         given = Params.parse(params)
         try:
-            answers = from_json(label.file.read().decode("utf-8-sig"))
-        except ValueError as error:
-            raise InputError(f"A label must be JSON in UTF-8: {error}") from None
+            answers = json.load(label.file)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"A label must be JSON: {error}") from None
         warning = loop.save_label(image, answers, loop.labels.reader(given.client_id), given.picture, given.revision)
         return {"image": image, "label": image} | ({"warning": warning} if warning else {})
 

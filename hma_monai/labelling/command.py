@@ -36,7 +36,7 @@ def label(
         port: by default 8000; 0 takes any free one.
         max_upload_mb: the largest request; by default 100.
         skip_unreadable: leave out images that cannot be read, and list them in skipped.csv.
-        blind_share: the share of patients who are kept back from suggestions, for blind reading; by default 0.2.
+        blind_share: the share of patients who are reserved for blind reading; by default 0.2.
         cache_dir: the pixel and feature cache.
         device: cpu, cuda, cuda:N or mps; by default a GPU if there is one.
         seed: decides the folds, and the order of images at random.

@@ -1,5 +1,6 @@
 """`answers.jsonl`: all that readers have answered and been shown, a line each. It only grows."""
 
+import codecs
 import json
 import os
 from collections.abc import Sequence
@@ -42,7 +43,7 @@ class Journal:
     def read(self) -> list[Entry]:
         content = self.path.read_bytes()
         header, *lines = content.splitlines(keepends=True) or [b""]
-        if header.strip() != json.dumps(_HEADER).encode():
+        if header.removeprefix(codecs.BOM_UTF8).strip() != json.dumps(_HEADER).encode():
             raise InputError(f"{self.path} is damaged, or from a later release. Restore it, or upgrade hma-monai.")
         entries, self._size = [], len(content)
         for number, line in enumerate(lines, 2):

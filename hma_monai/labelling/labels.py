@@ -13,7 +13,7 @@ from ..core.distributed import say
 from ..core.errors import InputError
 from ..data.names import listing
 from . import journal
-from .exports import Exports, earlier_labels
+from .exports import Exports
 from .journal import Entry, Journal, create_journal
 from .questions import Answers, Question, parse_answers
 from .studies import Studies
@@ -47,16 +47,15 @@ class LabelStore:
         self.drawn: set[str] = set()
         self.seen: defaultdict[str, set[str]] = defaultdict(set)
         """By reader, the pictures that they can no longer read blind."""
-        self.readers: dict[str, list[str]] = {}
-        """By picture, who has answered."""
         self.revisions: Counter[str] = Counter()
         self.done = np.zeros(len(studies.ids), bool)
         """Whether each image has an answer to every question."""
         self._last: dict[str, Entry] = {}
         self._spellings: dict[str, str] = {}
-        self._without_picture: dict[str, Entry] = {}
+        self._waiting: dict[str, Entry] = {}
+        """By name, the imported answers whose image has not come yet. Deleting their file gives them up."""
         self._journal, self.exports = Journal(folder / journal.FILE), Exports(folder, questions, studies)
-        self._open(folder)
+        self._open()
 
     def reader(self, name: Any) -> str:
         """The first spelling of a name, so that Anna and anna are one reader. None is a client that gave none."""
@@ -126,15 +125,24 @@ class LabelStore:
             if not self.blind_votes.agreed.keys().isdisjoint(new):
                 self._export([])
 
-    def _open(self, folder: Path) -> None:
+    def table(self, name: str) -> bytes:
+        """One of the label tables, which is never given out of date."""
+        with self.lock:
+            self.exports.write([], self.votes.agreed, self.blind_sample())
+            if not (path := self.exports.folder / name).exists():
+                raise InputError(f"There are no answers for {name} yet.")
+            return path.read_bytes()
+
+    def _open(self) -> None:
         if not self._journal.path.exists():
-            create_journal(self._journal.path, earlier_labels(folder))
+            create_journal(self._journal.path, self.exports.earlier_labels())
         for entry in self._journal.read():
             self._apply(entry)
-        found = [entry for image, entry in self._without_picture.items() if image in self.studies]
+        self._waiting = {name: each for name, each in self._waiting.items() if self.exports.holds(name, each.answers)}
+        found = [entry for image, entry in self._waiting.items() if image in self.studies]
         self._record([entry.model_copy(update={"picture": self.studies.picture(entry.image)}) for entry in found])
         gone = [self._last[picture].image for picture in self.votes.agreed if not self.studies.rows_of(picture)]
-        if gone := sorted([*gone, *self._without_picture]):
+        if gone := sorted([*gone, *self._waiting]):
             say(f"Answers are kept but not used, because their pictures are gone or unreadable:{listing(gone)}")
         self.exports.mend_files(self.votes.agreed)
         if self.revisions:
@@ -150,7 +158,7 @@ class LabelStore:
         picture = entry.picture
         self._spellings.setdefault(entry.reader.casefold(), entry.reader)
         if not picture:
-            self._without_picture[entry.image] = entry
+            self._waiting[entry.image] = entry
         elif entry.event == "drawn":
             self.drawn.add(picture)
         elif entry.event == "seen":
@@ -166,13 +174,9 @@ class LabelStore:
         if entry.event == "removed":
             self.votes.remove(entry.picture)
             self.blind_votes.remove(entry.picture)
-            self.readers.pop(entry.picture, None)
             return
-        if entry.event == "imported":
-            self._without_picture.pop(entry.image, None)
+        self._waiting.pop(entry.image, None)
         self.votes.add(entry)
-        others = [reader for reader in self.readers.get(entry.picture, ()) if reader not in ("", entry.reader)]
-        self.readers[entry.picture] = [*others, entry.reader]
         if entry.blind:
             self.blind_votes.add(entry)
         else:

@@ -14,7 +14,6 @@ import pandas as pd
 from torch import Tensor
 
 from ..classifier.features import extract_features, uncached_features
-from ..classifier.heat_maps import heat_maps
 from ..classifier.image_set import ImageFiles, load_images
 from ..classifier.model import Model
 from ..classifier.readout import Features, Readout
@@ -35,7 +34,7 @@ from ..data.tables import cells
 from ..networks.state_dicts import weights_hash
 from ..workflows.leakage import RECORDS
 from . import exports, journal
-from .improved import improved_model, save_improved
+from .bundle import retrained_model, save_retrained
 from .labels import LabelStore
 from .questions import output_targets, questions_of
 from .retraining import History, Labelled, run_round
@@ -56,7 +55,7 @@ class LoopSettings(RunSettings):
     skip_unreadable: bool = False
     """Leave out images that cannot be read, and list them in `skipped.csv`."""
     blind_share: Share = 0.2
-    """The share of patients who are kept back from suggestions, for the blind draw."""
+    """The share of patients who are reserved for blind reading."""
 
 
 def loop_settings(studies: str | Path, keys: dict[str, Any]) -> LoopSettings:
@@ -135,7 +134,7 @@ class Loop:
         """One output's map over the whole picture, at a small size."""
         self.studies.require_unchanged(image)
         with self._encoding:
-            return heat_maps(self.model, self.studies.root / image, [label], (_MAP_SIDE, _MAP_SIDE))[0]
+            return self.model.heat_maps(self.studies.root / image, [label], (_MAP_SIDE, _MAP_SIDE))[0]
 
     def next_image(
         self, mode: Mode = "epistemic", holder: str = "", reader: str = "", page: bool = False
@@ -173,9 +172,9 @@ class Loop:
             shipped, in_use = self.shipped.classifier.readout, self.model.classifier.readout
             readout, report = run_round(shipped, in_use, self.questions, labelled, is_new, self.settings.seed)
             if report["served"]:
-                served = self._ready(improved_model(self.shipped, readout, report["labels"], labelled.patients))
+                served = self._ready(retrained_model(self.shipped, readout, report["labels"], labelled.patients))
                 trained_on, pretrained_on = (SeenImages.read([self.settings.model], name) for name in RECORDS)
-                save_improved(
+                save_retrained(
                     self.model_folder, served.model, report["labels"], trained_on | chosen.seen(), pretrained_on
                 )
                 self._served = served

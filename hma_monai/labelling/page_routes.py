@@ -12,7 +12,8 @@ from ..classifier.model import TITLES
 from ..core.errors import InputError
 from . import pictures
 from .agreement import agreement
-from .cases import open_case
+from .cases import open_case, tell_dissent
+from .exports import BLIND_TABLE, TABLE
 from .labels import require_picture
 from .loop import Loop
 from .worklist import Filter, Mode
@@ -26,6 +27,10 @@ class Tab(BaseModel):
     holder: str = Field(pattern=r"^\w{1,64}$")
     mode: Mode = "epistemic"
     image: str | None = None
+
+    @property
+    def blind(self) -> bool:
+        return self.mode in ("blind", "second")
 
 
 class Save(Tab):
@@ -66,7 +71,7 @@ def _add_reading(router: APIRouter, loop: Loop) -> None:
         """That of `image`, or else of the next one. Null if none is left."""
         reader = _named(loop, tab.reader)
         image = tab.image or loop.next_image(tab.mode, tab.holder, reader, page=True)
-        return image and open_case(loop, image, tab.holder, reader, blind=tab.mode in ("blind", "second"))
+        return image and open_case(loop, image, tab.holder, reader, tab.blind)
 
     @router.post("/view/hold")
     def hold(tab: Tab) -> Any:
@@ -75,8 +80,10 @@ def _add_reading(router: APIRouter, loop: Loop) -> None:
     @router.post("/view/save")
     def save(given: Save) -> Any:
         reader = _named(loop, given.reader)
-        warning = loop.save_label(given.image, given.answers, reader, given.picture, given.revision, page=True)
-        return loop.labels.version(given.image) | {"warning": warning}
+        with loop.labels.lock:
+            warning = loop.save_label(given.image, given.answers, reader, given.picture, given.revision, page=True)
+            dissent = "" if given.blind else tell_dissent(loop, given.image, reader, given.answers)
+            return loop.labels.version(given.image) | {"warning": f"{dissent} {warning}".strip()}
 
 
 def _add_pictures(router: APIRouter, loop: Loop) -> None:
@@ -107,7 +114,7 @@ def _add_overview(router: APIRouter, loop: Loop) -> None:
             "total": len(loop.labels.done),
             "labelled": int(loop.labels.done.sum()),
             "draw": loop.worklist.draw_counts(),
-            "tables": {name: str(folder / name) for name in ("labels.csv", "blind.csv") if (folder / name).exists()},
+            "tables": {name: str(folder / name) for name in (TABLE, BLIND_TABLE) if (folder / name).exists()},
             "bundle": str(loop.model_folder) if loop.is_retrained else None,
             "round": loop.history.rounds[-1] if loop.history.rounds else None,
             "notes": loop.model.notes,
@@ -119,6 +126,4 @@ def _add_overview(router: APIRouter, loop: Loop) -> None:
 
     @router.get("/view/table")
     def table(name: Literal["labels.csv", "blind.csv"]) -> Response:
-        if not (folder / name).exists():
-            raise HTTPException(404, f"There are no answers for {name} yet.")
-        return Response((folder / name).read_bytes(), media_type="text/csv")
+        return Response(loop.labels.table(name), media_type="text/csv")

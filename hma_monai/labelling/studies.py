@@ -9,7 +9,7 @@ import numpy as np
 from ..classifier.image_set import ImageSet
 from ..core.distributed import say
 from ..core.errors import InputError
-from ..core.files import fingerprint, read_json, write_json
+from ..core.files import file_sha256, fingerprint, read_json, write_json
 from ..data.cache_files import file_identity, make_private_folder, use_file
 from ..data.datasets import list_images, load_manifest
 from ..data.identities import with_table_facts
@@ -34,9 +34,9 @@ class Studies:
     def __init__(self, images: ImageSet, cache_dir: Path) -> None:
         self.images, self.root, self._paths = images, images.manifest.root, images.manifest.paths()
         self.ids: list[str] = images.manifest.images.tolist()
-        self.patients, self.study_ids = _patients_and_studies(images.manifest, cache_dir)
-        views = with_table_facts(images.manifest, TablePolicy(), cache_dir).groups.get("view")
-        self.views = np.full(len(self.ids), "unknown") if views is None else views
+        self.patients = _patients(images.manifest, cache_dir)
+        facts = with_table_facts(images.manifest, TablePolicy(), cache_dir)
+        self.study_ids, self.views = facts.studies, facts.groups.get("view", np.full(len(self.ids), "unknown"))
         self._identities = [file_identity(path) for path in self._paths]
         self.pictures = _content_hashes(self.root, self._paths, self._identities, cache_dir)
         self._rows = {image: row for row, image in enumerate(self.ids)}
@@ -55,6 +55,10 @@ class Studies:
 
     def picture(self, image: str) -> str:
         return self.pictures[self.row(image)]
+
+    def known_patient(self, row: int) -> str:
+        """Empty where an image's name only stands for a patient."""
+        return "" if (patient := str(self.patients[row])) in self else patient
 
     def rows_of(self, picture: str) -> list[int]:
         return self._rows_of.get(picture, [])
@@ -112,25 +116,21 @@ def _content_hash(path: str) -> str:
     if file_behind(path) != path:  # one of an archive's pictures
         return hashlib.sha256(read_picture(path).tobytes()).hexdigest()
     try:
-        with Path(path).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_sha256(Path(path))
     except OSError as error:
         raise UnreadableImage(path, str(error.strerror)) from error
 
 
-def _patients_and_studies(images: Manifest, cache_dir: Path) -> tuple[np.ndarray, np.ndarray]:
+def _patients(images: Manifest, cache_dir: Path) -> np.ndarray:
     """From the folder's label table, or else from headers and names. Failing those, each image stands for a patient."""
     try:
         table = load_manifest(images.root, TablePolicy(skip_unreadable=True), cache_dir)
     except InputError as error:
         say(f"Patients are not taken from a table: {error}")
-        return images.patients, images.studies
-    listed = dict(zip(table.images.tolist(), table.patients.tolist(), strict=True))
+        return images.patients
+    known = table.select(table.ids["patient"] != "") if "patient" in table.ids else table.select(slice(0))
+    listed = dict(zip(known.images.tolist(), known.patients.tolist(), strict=True))
     # An image that the table lacks belongs with those that it lists for the same patient.
     own = dict(zip(images.images.tolist(), images.patients.tolist(), strict=True))
     renamed = {patient: listed[image] for image, patient in own.items() if image in listed}
-    studies = dict(zip(table.images.tolist(), table.studies.tolist(), strict=True))
-    return (
-        np.array([listed.get(image, renamed.get(patient, patient)) for image, patient in own.items()]),
-        np.array([studies.get(image) or study for image, study in zip(own, images.studies.tolist(), strict=True)]),
-    )
+    return np.array([listed.get(image, renamed.get(patient, patient)) for image, patient in own.items()])

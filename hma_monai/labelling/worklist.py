@@ -19,8 +19,8 @@ PAGE = 50
 class Worklist:
     """The blind draw takes whole patients in an order that is fixed by a hash, and so owes nothing to the model.
 
-    The first `blind_share` of that order is kept back from suggestions. Otherwise the hardest images would be seen
-    with theirs first, and what was left to read blind would be easier than a random sample.
+    The first `blind_share` of that order is reserved for it. Otherwise the hardest images would be seen with their
+    suggestions first, and what was left to read blind would be easier than a random sample.
     """
 
     def __init__(self, labels: LabelStore, folder: Path, blind_share: float, seed: int) -> None:
@@ -34,7 +34,7 @@ class Worklist:
         self._rng = np.random.default_rng(seed)
         self._texts = [f"{image} {patient}".casefold() for image, patient in zip(names, studies.patients, strict=True)]
 
-    def is_kept_back(self, row: int) -> bool:
+    def is_reserved(self, row: int) -> bool:
         return bool(self._share[row]) or self.studies.pictures[row] in self.labels.drawn
 
     def next(self, mode: Mode, priorities: np.ndarray, holder: str, reader: str, draws: bool = False) -> str | None:
@@ -44,7 +44,7 @@ class Worklist:
             if mode == "blind":
                 row = self._draw(taken, reader, self.leases.held_by(holder))
             elif mode == "second":
-                read = (picture for picture, readers in self.labels.readers.items() if reader in readers)
+                read = (picture for picture, readers in self.labels.votes.readers.items() if reader in readers)
                 row = self._first(
                     taken | ~self.labels.done | self._mask([*read, *self.labels.seen[reader]]), self._lots
                 )
@@ -71,13 +71,15 @@ class Worklist:
         with labels.lock:
             rows = np.flatnonzero(self._filter(show, reader)).tolist()
             for word in words.casefold().split():
-                by_reader = {each for each, readers in labels.readers.items() if word in " ".join(readers).casefold()}
+                by_reader = {
+                    each for each, readers in labels.votes.readers.items() if word in " ".join(readers).casefold()
+                }
                 rows = [row for row in rows if word in self._texts[row] or pictures[row] in by_reader]
             page = [
                 {
                     "image": self.studies.ids[row],
                     "labelled": bool(labels.done[row]),
-                    "readers": labels.readers.get(pictures[row], []),
+                    "readers": labels.votes.readers.get(pictures[row], []),
                     "disputed": pictures[row] in labels.votes.disputed,
                 }
                 for row in rows[start : start + PAGE]
@@ -123,8 +125,10 @@ class Worklist:
             "all": lambda: np.ones_like(labels.done),
             "unlabelled": lambda: ~labels.done,
             "labelled": lambda: labels.done,
-            "mine": lambda: self._mask(each for each, readers in labels.readers.items() if reader in readers),
-            "others": lambda: self._mask(each for each, readers in labels.readers.items() if reader not in readers),
+            "mine": lambda: self._mask(each for each, readers in labels.votes.readers.items() if reader in readers),
+            "others": lambda: self._mask(
+                each for each, readers in labels.votes.readers.items() if reader not in readers
+            ),
             "disputed": lambda: self._mask(labels.votes.disputed),
             "unsure": lambda: self._mask(
                 each for each, agreed in labels.votes.agreed.items() if any(agreed.get(n, 0) is None for n in asked)

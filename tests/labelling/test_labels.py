@@ -115,6 +115,38 @@ def test_answers_follow_the_picture_and_wait_for_one_that_is_away(earlier, tmp_p
     assert not (folder / "labelling/labels/3.png.json").exists()
 
 
+def test_an_imported_answer_that_was_given_up_goes_to_no_later_picture(earlier):
+    folder, start = earlier
+    (folder / "7.png").unlink()
+    with start():
+        (folder / "labelling/labels/7.png.json").unlink()
+    (folder / "5.png").rename(folder / "7.png")
+    with start() as loop:
+        assert not loop.labels.answers("7.png")
+
+
+@pytest.mark.parametrize("text", ['{"Edema": "1"}', '{"Mass": 2}', "[1]"])
+def test_a_label_file_that_cannot_be_imported_is_named(text, open_store, tmp_path):
+    (tmp_path / "labels").mkdir()
+    (tmp_path / "labels/4.png.json").write_text(text)
+    with pytest.raises(InputError, match=r"4\.png\.json cannot be imported"):
+        open_store("Edema")
+    assert not (tmp_path / "answers.jsonl").exists()
+
+
+def test_an_edited_table_or_file_is_kept(open_store, contents, tmp_path):
+    save(store := open_store("Edema"), "4.png", {"Edema": 1})
+    save(store := open_store("Edema"), "5.png", {"Edema": 1})
+    assert not (tmp_path / "replaced").exists()
+    (tmp_path / "labels.csv").write_text("edited while it runs")
+    assert store.table("labels.csv").startswith(b"image,Edema\n")
+    (tmp_path / "labels.csv").write_text("edited overnight")
+    (tmp_path / "labels/4.png.json").write_text('{"Edema": 0}')
+    assert open_store("Edema").answers("4.png") == {"Edema": 1} and len(cells(tmp_path / "labels.csv")) == 2
+    kept = set(contents(tmp_path / "replaced").values())
+    assert kept == {b"edited while it runs", b"edited overnight", b'{"Edema": 0}'}
+
+
 @pytest.mark.parametrize(
     ("answers", "message"),
     [
@@ -164,6 +196,8 @@ def test_a_kill_at_any_byte_of_a_save_loses_no_earlier_answer(open_store, tmp_pa
         journal.write_bytes(whole[:end])
         save(open_store("Edema"), "6.png", {"Edema": 0})
         assert set(open_store("Edema").labelled()) == {"4.png", "6.png", *["5.png"] * (end == len(whole) - 1)}
+    journal.write_bytes(b"\xef\xbb\xbf" + whole.replace(b"\n", b"\r\n"))  # mended in a Windows editor
+    assert set(open_store("Edema").labelled()) == {"4.png", "5.png"}
     for content, message in (
         (whole.replace(b"answered", b"x", 1), "Line 2"),
         (whole.replace(b"1", b"2", 1), "later release"),

@@ -15,6 +15,7 @@ from hma_monai import InputError, load_model, run_bundle
 from hma_monai.data.datasets import list_images, load_manifest
 from hma_monai.data.images.reader import read_image
 from hma_monai.export.packing import pack
+from hma_monai.labelling.cases import open_case
 from hma_monai.labelling.loop import LoopSettings, loop_settings, open_loop
 from hma_monai.labelling.pictures import full_picture
 
@@ -125,6 +126,15 @@ def test_patients_come_from_dicom_headers_and_the_folders_table(site, write_dico
         patient = dict(zip(loop.studies.ids, loop.studies.patients, strict=True))
     assert patient["film.dcm"] == patient["IM0001"] != patient["4.png"] == patient["5.png"] != patient["6.png"]
     assert patient["7.png"] != patient["8.png"] and patient["anonymised0.dcm"] != patient["anonymised1.dcm"]
+
+
+def test_a_table_without_patients_makes_none_up(site):
+    start, studies, truth = site
+    (studies / "labels.csv").write_text("image,Edema\n4.png,0\n5.png,1\n")
+    with start() as loop:
+        label_all(loop, {image: truth[image] for image in ("4.png", "6.png")})
+        assert open_case(loop, "4.png", "tab", "Anna", blind=True)["patient"] == ""
+    assert not load_manifest(studies / "labelling/labels.csv").knows_patients
 
 
 def test_the_pictures_of_a_medmnist_archive_can_be_labelled(trained, tmp_path):

@@ -138,6 +138,7 @@ def test_two_readers_get_different_images_and_neither_overwrites_the_other(serve
     ben.press("Enter")
     assert server.answers() == [(first, "Anna", YES_NO), (first, "Ben", NO_NO)]
     assert server.table().loc[first].tolist() == ["cannot tell", "0"]
+    expect(ben.status).to_contain_text("Readers disagree on Cardiomegaly, so the table does not hold your answer")
     entry = json.loads((server.folder / "answers.jsonl").read_text().splitlines()[-1])
     assert abs(datetime.now(UTC) - datetime.fromisoformat(entry["time"])).days == 0
     anna.press("b")
@@ -220,6 +221,42 @@ def test_the_screen_shows_what_the_table_holds_and_nothing_is_dropped_unasked(se
     tab.press("b", "1")
     tab.ask("n", "Save them")
     assert tab.image != first and server.table().loc[first].tolist() == ["1", "0"]
+
+
+def test_the_next_reader_inherits_nothing_and_stray_keys_answer_nothing(server, visit, films):
+    server.start(films())
+    tab = visit("Anna")
+    first = tab.image
+    tab.page.dispatch_event("body", "keydown", {"key": "End", "code": "Numpad1"})  # Shift and 1, on Windows
+    assert not tab.marked("unsaved")
+    tab.page.focus("#mode")
+    tab.press("s", "1", "o", "Escape", "Enter", "b")  # the list would take S for "second reading"
+    assert tab.page.input_value("#mode") == "epistemic" and tab.marked("saved") == ["yes", "no"]
+    tab.page.click("#reader")
+    tab.page.check("#blind")
+    tab.log_in("Ben")
+    tab.shows("")
+    tab.open(first)
+    assert not tab.page.locator("#questions :checked").count() and not server.loop.labels.seen["Ben"]
+
+
+def test_a_second_reading_does_not_erase_an_answer_without_a_name(server, visit, films):
+    server.start(films(1), blind_share=1).loop.save_label("IM0001.png", YES_NO)
+    tab = visit(None)
+    tab.log_in("Ben")
+    expect(tab.page.locator("#finished")).to_be_visible()
+    tab.open("IM0001.png")
+    expect(tab.page.locator("#notice")).to_contain_text("others' answers stay hidden")
+    tab.mode("second reading")
+    tab.press("o", "Enter")
+    assert server.table().loc["IM0001.png"].tolist() == ["cannot tell", "0"]
+    tab.mode("most uncertain")
+    tab.page.reload()
+    expect(tab.page.locator(".readings").first).to_have_text(re.compile(r"no name: yes \(.+\); Ben: no, blind"))
+    tab.idle()
+    assert tab.marked("saved") == ["no"]  # the disputed question is open again
+    tab.press("o", "Enter")
+    assert server.table().loc["IM0001.png"].tolist() == ["0", "0"] and not server.loop.labels.votes.disputed
 
 
 def test_any_labelled_image_can_be_found_and_corrected(server, visit, make_studies):
@@ -465,7 +502,7 @@ def test_blind_readers_are_sent_no_suggestion_and_are_compared(server, visit, fi
     row = ben.page.locator("#agreement tr", has_text="Cardiomegaly").locator("td")
     expect(row).to_have_text(["Cardiomegaly", "Anna and Ben", "4", "3", "75%", "0.50"])
 
-    anna.mode("uncertainty")
+    anna.mode("most uncertain")
     anna.open(drawn[1])
     anna.press("1", "Enter")  # after seeing the suggestion and Ben's answer
     assert [server.table(name).loc[drawn[1], "Cardiomegaly"] for name in ("blind.csv", "labels.csv")] == [

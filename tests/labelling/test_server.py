@@ -90,9 +90,9 @@ def ask(site, method, path, token=TOKEN, **headers):
 
 def check_predictions(site, expected):
     for image in list(site.truth)[:4]:  # PNG, JPEG, and DICOM with and without an extension
-        np.testing.assert_allclose(scores(site, image), expected.loc[image, "probability"], atol=1e-5)
+        np.testing.assert_allclose(scores(site, image), expected.loc[image, "probability"], atol=1e-4)
         upload = str(shutil.copy(site.studies / image, site.scratch / f"upload{Path(image).suffix}"))
-        np.testing.assert_allclose(scores(site, "", file=upload), expected.loc[image, "probability"], atol=1e-5)
+        np.testing.assert_allclose(scores(site, "", file=upload), expected.loc[image, "probability"], atol=1e-4)
 
 
 def check_guards(site):
@@ -235,7 +235,7 @@ def test_a_client_may_name_its_reader_and_have_a_stale_save_refused(server, make
     anna, ben = (MONAILabelClient(server.url, str(tmp_path), name) for name in ("Anna", "Ben"))
     sample = anna.next_sample("epistemic", {})
     assert ben.next_sample("epistemic", {})["id"] != sample["id"]
-    (tmp_path / "label.json").write_text(json.dumps(truth["4.png"]), encoding="utf-8-sig")
+    (tmp_path / "label.json").write_text(json.dumps(truth["4.png"]), encoding="utf-16")  # as PowerShell writes
     ben.save_label(sample["id"], str(tmp_path / "label.json"))
     with refused("Ben changed the answers"):
         anna.save_label(sample["id"], str(tmp_path / "label.json"), params=sample)

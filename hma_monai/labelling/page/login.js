@@ -27,12 +27,11 @@ async function tryForm() {
 }
 
 // Resolves once the server has accepted the name and the token.
-export function logIn({ needsToken = false, problem = "", keepName = false } = {}) {
+export function logIn(needsToken, problem = "") {
   $("reader-name").value = sessionStorage.reader ?? localStorage.reader ?? "";
-  $("reader-name").readOnly = keepName;
+  $("reader-name").readOnly = $("blind-field").hidden = Boolean(sessionStorage.reader);
   $("token").value = "";
   $("token-field").hidden = !needsToken;
-  $("blind-field").hidden = Boolean(sessionStorage.reader);
   showProblem(problem);
   $("login").showModal();
   if (needsToken && $("reader-name").value) $("token").focus();
@@ -51,10 +50,10 @@ export function logIn({ needsToken = false, problem = "", keepName = false } = {
 }
 
 export async function ensureLogin() {
-  if (/[^!-~]/.test(sessionStorage.token ?? "")) delete sessionStorage.token;
+  if (/[^!-~]/.test(sessionStorage.token ?? "")) delete sessionStorage.token; // no request could bear it
   const needsToken = await get("view/progress").then(
     () => false,
     (error) => error.status === 401,
   );
-  if (needsToken || !sessionStorage.reader) await logIn({ needsToken });
+  if (needsToken || !sessionStorage.reader) await logIn(needsToken);
 }

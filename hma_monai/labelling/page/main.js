@@ -1,18 +1,17 @@
 // Buttons, keys and the start.
 
 import { $, linkedImage } from "./dom.js";
-import { ensureLogin, logIn } from "./login.js";
+import { ensureLogin } from "./login.js";
 import { showOverview, showProgress } from "./overview.js";
 import { viewing } from "./panes.js";
-import { act, back, leave, open, openNext, reopen, retrain, saveAndNext, sheet } from "./reading.js";
+import { act, back, leave, open, openNext, retrain, saveAndNext, sheet } from "./reading.js";
 import { showWorklist } from "./worklist.js";
 
-const showReader = () => ($("reader").textContent = `Reader: ${sessionStorage.reader}`);
-
-async function changeReader() {
-  await logIn();
-  showReader();
-  await reopen();
+// The page starts afresh, so that no answer or suggestion passes from one reader to the next.
+function changeReader() {
+  delete sessionStorage.reader;
+  delete sessionStorage.mode;
+  location.replace(location.pathname);
 }
 
 async function changeMode() {
@@ -72,12 +71,12 @@ document.addEventListener(
 
 document.onkeydown = (event) => {
   const within = (selector) => event.target.closest(selector);
-  if (document.querySelector("dialog[open]") || within("select") || event.ctrlKey || event.metaKey || event.altKey)
-    return;
+  if (document.querySelector("dialog[open]") || event.ctrlKey || event.metaKey || event.altKey) return;
   if (event.key === "Enter" && within("button, a, summary")) return;
-  const digit = /^(?:Digit|Numpad)(\d)$/.exec(event.code);
+  // The top row counts with Shift and in any layout. The number pad counts only while it types digits.
+  const digit = /^Digit(\d)$/.exec(event.code) ?? /^(\d)$/.exec(event.key);
   const action = KEYS[event.key.toLowerCase()];
-  if (event.key in ARROWS && !within("input")) viewing.arrow(ARROWS[event.key], event.shiftKey);
+  if (event.key in ARROWS && !within("input, select")) viewing.arrow(ARROWS[event.key], event.shiftKey);
   else if (event.key === "Escape") document.activeElement.blur();
   else if (event.repeat && !action?.startsWith("zoom")) return;
   else if (digit) sheet?.pressDigit(Number(digit[1]), event.shiftKey);
@@ -88,7 +87,7 @@ document.onkeydown = (event) => {
 
 await ensureLogin();
 $("mode").value = sessionStorage.mode ??= $("blind").checked ? "blind" : "epistemic";
-showReader();
+$("reader").textContent = `Reader: ${sessionStorage.reader}`;
 document.body.ariaBusy = "false";
 await act(async () => {
   await showProgress();

@@ -29,7 +29,7 @@ export async function act(action) {
     const message = [lastSave, error.message].join(" ").trim();
     say(message, true);
     if (error.status === 401) {
-      await logIn({ needsToken: true, keepName: true, problem: `The server's token has changed. ${message}` });
+      await logIn(true, `The server's token has changed. ${message}`);
       const state = sheet?.isUnsaved ? "Your answers are not saved yet: save them again." : lastSave;
       say(`The token is accepted. ${state}`, sheet?.isUnsaved);
     }
@@ -39,13 +39,12 @@ export async function act(action) {
   }
 }
 
-function notices({ novel, blind, kept_back, seen_before, also_open }) {
+function notices({ novel, blind, reserved, seen_before, also_open }) {
   return [
     also_open.length && `${also_open.map(readerName).join(" and ")} also has this image open.`,
     novel && "This image is unlike those that the model was trained on.",
-    kept_back &&
-      !["blind", "second"].includes(tab().mode) &&
-      "No suggestions: this image is kept back for the blind draw.",
+    reserved &&
+      "This image is reserved for blind reading. Suggestions and others' answers stay hidden until you have saved yours.",
     blind && seen_before && "You have seen suggestions for this image, so a new answer does not count as blind.",
   ].filter(Boolean);
 }
@@ -126,14 +125,12 @@ export async function back() {
   await leave(async () => (await open(earlier.at(-1), false)) && earlier.pop());
 }
 
-export const reopen = () => (shown ? open(shown.image) : openNext());
-
 export async function retrain() {
   say("Retraining…");
   const { result } = await post("train/classifier", {}, 3600);
   await showProgress();
   $("round").open = true;
-  if (result.served && !result.repeated && shown && !sheet.isUnsaved) await reopen();
+  if (result.served && !result.repeated && shown && !sheet.isUnsaved) await open(shown.image);
   $("round").scrollIntoView();
   say(result.repeated ? "No label has changed since the last retraining, so it was not repeated." : result.summary);
 }

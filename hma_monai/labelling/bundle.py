@@ -28,7 +28,7 @@ _CAPTION = (
 )
 
 
-def improved_model(shipped: Model, readout: Readout, report: list[dict[str, Any]], patients_of: np.ndarray) -> Model:
+def retrained_model(shipped: Model, readout: Readout, report: list[dict[str, Any]], patients_of: np.ndarray) -> Model:
     changed = [row["label"] for row in report if row["changed"]]
     images, patients = len(patients_of), len(np.unique(patients_of))
     whose = f" of {patients:,} patients" if patients < images else ""  # or else each image may only stand for one
@@ -43,7 +43,7 @@ def improved_model(shipped: Model, readout: Readout, report: list[dict[str, Any]
     )
 
 
-def save_improved(
+def save_retrained(
     folder: Path, model: Model, report: list[dict[str, Any]], trained_on: SeenImages, pretrained_on: SeenImages
 ) -> None:
     """Write the whole bundle aside, then move it in. What can fail does so before the old one is touched."""
