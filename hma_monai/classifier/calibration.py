@@ -12,13 +12,15 @@ from torch import Tensor, nn
 
 from ..core.errors import InputError
 from ..core.settings import Settings
-from .kinds import LabelKinds
+from .kinds import LabelKinds, has_both_classes
 
 # Normal priors on ln(temperature) and on the shift, which hold a label with few positives near "no change".
 _PRIOR_PRECISION = np.array([4.0, 1.0])
 _UNBENT = 7 / 8
 """Up to this share of its bound, a logit is left as it is."""
 _STEPS = 1000  # of the sensitivities for which a threshold is kept
+_FEWEST_TO_EXTRAPOLATE = 40
+"""With fewer held-out cases in all, their probabilities say no more about a threshold than their few positives do."""
 
 
 class CalibrationSettings(Settings):
@@ -91,17 +93,20 @@ class Calibration(nn.Module):
             counted = targets.where(held_out.isfinite() | held_out.isnan().all(0), torch.nan)
             counts = torch.stack([(counted == truth).sum(0) for truth in (0, 1)]) + inherited
             self.support.copy_(counts.where(free.isfinite().any(0), self.support))
-        self.fit_decisions(self.kinds.output_logits(self(held_out)), self.kinds.output_targets(targets), settings)
+        truth = self.kinds.output_targets(targets)
+        # Where nothing was held out, the prevalence is the threshold. At 0.5, a rare finding would never be called.
+        prevalence = self.kinds.output_logits(self._bounded(targets.nanmean(0).logit(1e-6).clamp(max=0)))
+        self.threshold.copy_(prevalence.where(has_both_classes(truth), self.threshold))
+        self._fit_decisions(self.kinds.output_logits(self(held_out)), truth, settings)
 
-    def fit_decisions(self, held_out: Tensor, targets: Tensor, settings: CalibrationSettings) -> None:
+    def _fit_decisions(self, held_out: Tensor, targets: Tensor, settings: CalibrationSettings) -> None:
         """The thresholds and the sets, from the outputs' calibrated logits."""
         anew = targets.isfinite().any(0)
         self.lowest_positive[anew], self.highest_negative[anew] = -torch.inf, torch.inf
         for output, logits, truth in _with_both_classes(held_out, targets):
             positives, negatives = logits[truth == 1], logits[truth == 0]
-            # The k-th lowest of n scores is reached with probability 1 − k / (n + 1): Weibull's plotting position.
             missed = 1 - np.append(np.arange(_STEPS) / _STEPS, settings.sensitivity)
-            thresholds = torch.as_tensor(np.quantile(positives, missed, method="weibull"), dtype=torch.float32)
+            thresholds = torch.as_tensor(thresholds_missing(missed, positives, logits), dtype=torch.float32)
             self.thresholds[output], self.threshold[output] = thresholds[:-1], thresholds[-1]
             self.lowest_positive[output] = lower_limit(positives, settings.coverage)
             self.highest_negative[output] = -lower_limit(-negatives, settings.coverage)
@@ -109,7 +114,8 @@ class Calibration(nn.Module):
     def set_sensitivity(self, sensitivity: float) -> None:
         """Move the thresholds to where `fit` would have put them for this target, rounded up to three decimals."""
         found = self.thresholds[:, min(math.ceil(sensitivity * _STEPS - 1e-6), _STEPS - 1)]
-        if found.isnan().all() or (found.isnan() & (self.threshold != 0)).any():
+        was_fitted = self.kinds.for_outputs(self.fitted) & ~self.kinds.is_class.to(found.device)
+        if found.isnan().all() or (found.isnan() & was_fitted).any():
             raise InputError(
                 "This model keeps no threshold for another sensitivity: it had too few labels, or is from an earlier "
                 "release. Give --sensitivity to train.json, or to adapt.json with labelled images."
@@ -121,13 +127,17 @@ class Calibration(nn.Module):
         return logits / self.temperature + self.shift
 
     def forward(self, logits: Tensor) -> Tensor:
-        """(…, problems), raw to calibrated.
+        """(…, problems), raw to calibrated."""
+        return self._bounded(self.scaled(logits))
+
+    def _bounded(self, logits: Tensor) -> Tensor:
+        """No surer than the `support` allows.
 
         After P positive cases and no exception, the rule of succession gives (P + 1) / (P + 2), and no probability may
         claim more; likewise towards 0. Logits approach those bounds as slowly as a hyperbola, which keeps their order
         in float32 where a sigmoid or a clamp would make ties.
         """
-        logits, (low, high) = self.scaled(logits), self.support.clamp(min=1).log1p()
+        low, high = self.support.clamp(min=1).log1p()
         below, above = (-_UNBENT * low - logits).clamp(min=0), (logits - _UNBENT * high).clamp(min=0)
         unbent = logits.maximum(-_UNBENT * low).minimum(_UNBENT * high)
         return unbent + _bent(above, (1 - _UNBENT) * high) - _bent(below, (1 - _UNBENT) * low)
@@ -173,6 +183,19 @@ def fit_temperature(logits: np.ndarray, truth: np.ndarray) -> tuple[float, float
     log_temperature, offset = minimize(loss, np.zeros(2), jac=True, bounds=[(-5, 5), (None, None)]).x
     temperature = math.exp(log_temperature)
     return temperature, float(centre + offset - centre / temperature)
+
+
+def thresholds_missing(shares: np.ndarray, positives: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """The thresholds that miss these `shares` of new positive cases, from the calibrated `logits` of all cases.
+
+    The k-th lowest of n `positives` misses k / (n + 1), Weibull's plotting position. So they cannot tell what misses
+    less than 1 / (n + 1). There, every case counts as a positive one by its probability.
+    """
+    counted = np.quantile(positives, shares, method="weibull")
+    if len(logits) < _FEWEST_TO_EXTRAPOLATE:
+        return counted
+    expected = np.quantile(logits, shares, method="inverted_cdf", weights=expit(logits) + 1e-12)
+    return np.where(shares * (len(positives) + 1) < 1 - 1e-9, np.minimum(counted, expected), counted)
 
 
 def lower_limit(scores: np.ndarray, share: float) -> float:

@@ -18,6 +18,11 @@ _LEAST_GAP = 0.05  # between two cumulative logits, so that no grade is ever imp
 _CERTAIN = 1e4
 
 
+def has_both_classes(targets: Tensor) -> Tensor:
+    """For each column of 0, 1 and NaN."""
+    return (targets == 0).any(0) & (targets == 1).any(0)
+
+
 @dataclass(frozen=True)
 class Binary:
     """`count` labels of 0 and 1, each its own problem."""
@@ -192,6 +197,12 @@ class LabelKinds:
     @property
     def outputs(self) -> int:
         return sum(part.outputs for part in self.parts)
+
+    @property
+    def is_class(self) -> Tensor:
+        """(outputs,): those that are one of a label's classes, and so have no threshold."""
+        places = {place for _, places in self.with_classes() for place in places}
+        return torch.tensor([output in places for output in range(self.outputs)])
 
     def with_classes(self) -> Iterator[tuple[Nominal, range]]:
         """Each label that has classes, and their places among the outputs."""

@@ -35,6 +35,7 @@ from .network import Classifier, InOwnPrecision, build_classifier
 from .output import OTHER_VIEW, ClassifierOutput
 from .readout import Features
 from .results import unscored
+from .task import require_threshold
 from .units import Units
 
 BUNDLES = {"chest_xray": "chest_xray_classification", "fundus": "fundus_dr_classification"}
@@ -167,6 +168,7 @@ class Model:
     def with_sensitivity(self, sensitivity: float) -> Self:
         """The same model with its thresholds set for another target, from the held-out scores that it keeps."""
         target = CalibrationSettings.parse({"sensitivity": sensitivity}).sensitivity
+        require_threshold(self.classifier.readout.kinds)
         classifier = deepcopy(self.classifier, {id(encoder): encoder for encoder in self.classifier.encoders})
         own, *of_units = classifier.readout.calibrations()
         for calibration in (own, *(one for one in of_units if one.fitted.any())):

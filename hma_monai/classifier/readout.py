@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .calibration import Calibration, CalibrationSettings
 from .heads.base import Examples, Head, HeadSettings, cross_entropy
 from .heads.registry import HEADS
-from .kinds import LabelKinds
+from .kinds import LabelKinds, has_both_classes
 from .novelty import EarlierSite, Novelty
 from .output import NOT_ADAPTED, ClassifierOutput
 from .uncertainty import logit_of_mean
@@ -82,7 +82,7 @@ class Readout(nn.Module):
         self, features: Features, examples: Examples, held_out: Sequence[Tensor], settings: CalibrationSettings
     ) -> Tensor:
         """Fit calibration and novelty, given each head's held-out logits. Return those combined and calibrated."""
-        self.learned.copy_((examples.targets == 0).any(0) & (examples.targets == 1).any(0))
+        self.learned.copy_(has_both_classes(examples.targets))
         combined = _average(held_out)
         self.calibration = Calibration(self.kinds).to(combined.device)  # a probe's is void once it is fine-tuned
         self.calibration.fit(combined, examples.targets, settings)

@@ -135,11 +135,10 @@ def _outputs(
     }
     classes = tuple(label for label in _class_labels(readout, labels) if label.outputs[0] in wanted)
     thresholds = readout.calibration_for(units.unit if units else "image").threshold[columns].cpu().double().numpy()
-    is_class = np.isin(wanted, [output for label in classes for output in label.outputs])
     outputs |= {
         "labels": tuple(wanted),
         "classes": classes,
-        "thresholds": np.where(is_class, np.nan, expit(thresholds)),
+        "thresholds": np.where(readout.kinds.is_class[columns].numpy(), np.nan, expit(thresholds)),
         "abstained": prediction.reasons[:, columns],
         "calls": prediction.positive[:, columns].numpy(),
         "conformal_sets": prediction.conformal_sets[:, columns].numpy(),

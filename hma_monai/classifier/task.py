@@ -4,11 +4,21 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Self
 
+from ..core.errors import InputError
 from ..data.class_labels import is_grade, owner_of, split_name
 from ..data.manifest import Manifest
 from ..data.names import REFERABLE, label_key
 from ..metrics.predictions import Unit
 from .kinds import Binary, LabelKinds, Nominal, Ordinal
+
+
+def require_threshold(kinds: LabelKinds) -> None:
+    """For a `sensitivity` that the user has given."""
+    if kinds.is_class.all():
+        raise InputError(
+            "'sensitivity' does nothing here, as grades and classes have no threshold. Leave it out, or train with a "
+            "binary label too, as in --labels grade,referable."
+        )
 
 
 @dataclass(frozen=True)

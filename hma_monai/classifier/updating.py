@@ -15,6 +15,7 @@ from .calibration import Calibration
 from .heads.base import Examples, Head, cross_entropy
 from .heads.linear import LinearHead
 from .heads.logistic import LogisticSolver, principal_axes
+from .kinds import has_both_classes
 from .pca import PATIENTS_PER_STATISTIC
 from .priors import Prior, prior_of
 from .readout import Features, Readout
@@ -55,13 +56,12 @@ def retrain(shipped: Readout, features: Features, examples: Examples, usual: flo
     members = zip(readout.heads, readout.members(features), strict=True)
     updates = [_Update(head, member[:, 0], examples, readout.calibration) for head, member in members]
     held_out = logit_of_mean(torch.stack([update.held_out for update in updates], -1))
-    losses = cross_entropy(readout.calibration.scaled(held_out), targets.expand_as(held_out)).sum(
-        1
-    )  # (candidates, labels)
+    calibrated = readout.calibration.scaled(held_out)
+    losses = cross_entropy(calibrated, targets.expand_as(calibrated)).sum(1)  # (candidates, labels)
     handicaps = EVIDENCE * (torch.arange(len(losses)) - 1 - WIDENINGS.index(usual)).abs()
     handicaps[0] = EVIDENCE
-    counts, both_classes = targets.isfinite().sum(0), (targets == 0).any(0) & (targets == 1).any(0)
-    choice = (losses + handicaps[:, None]).argmin(0) * (both_classes | (shipped.learned & (counts > 0)))
+    counts = targets.isfinite().sum(0)
+    choice = (losses + handicaps[:, None]).argmin(0) * (has_both_classes(targets) | (shipped.learned & (counts > 0)))
     for update in updates:
         update.apply(choice)
     readout.learned |= choice > 0

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -32,8 +33,8 @@ _TAKEN_FROM = {"chestmnist": "nih"}
 _READ_AS = {"ones": "positive", "zeros": "negative", "ignore": "left out", None: "read by the table's default"}
 _ONE_CLASS = "the training images were not of both classes, so nothing was learned and no probability is given"
 _TOO_FEW = (
-    f"fewer than {FEWEST_PATIENTS} patients in a class are too few to cross-validate, so the penalty is fixed, "
-    "calibration is skipped and the threshold is 0.5"
+    f"too few patients could be held out (it takes at least {FEWEST_PATIENTS} in each class), so calibration is "
+    "skipped, and the threshold follows the prevalence, not the target sensitivity"
 )
 
 
@@ -113,8 +114,7 @@ def fit_notes(fit: Fit, training: Manifest) -> list[str]:
     """What could not be done."""
     readout, labels = fit.classifier.readout, training.labels
     notes = label_notes([readout], labels, "For")
-    classes = [place for _, places in readout.kinds.with_classes() for place in places]
-    if absent := [labels[place] for place in classes if not (training.targets[:, place] == 1).any()]:
+    if absent := list(compress(labels, readout.kinds.is_class.numpy() & ~(training.targets == 1).any(0))):
         notes.append(f"No training image has {joined(absent)}. The model has not learned that, and will miss it.")
     if not readout.novelty.limit.isfinite():
         notes.append("There were too few training patients to keep statistics of, so unusual images are not flagged.")

@@ -15,7 +15,7 @@ from ..classifier.learner import Fit, FitSettings, Learner
 from ..classifier.model import TITLES, Model
 from ..classifier.results import held_out_result
 from ..classifier.storage import require_storable, save_model
-from ..classifier.task import Task
+from ..classifier.task import Task, require_threshold
 from ..classifier.units import Units, UnitSettings
 from ..core import stored
 from ..core.config import NO_TRANSFORMS, SIMPLE_INFERER
@@ -131,7 +131,10 @@ def _model(
 
 def task_of(dataset: Manifest, settings: TrainingSettings) -> Task:
     unit = settings.unit or dataset.label_unit
-    return Task.of(require_unit(dataset, unit), settings.referable_from, unit)
+    task = Task.of(require_unit(dataset, unit), settings.referable_from, unit)
+    if settings.differing("sensitivity"):
+        require_threshold(task.kinds)
+    return task
 
 
 def learner_for(

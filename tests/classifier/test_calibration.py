@@ -71,6 +71,32 @@ def test_a_label_without_held_out_logits_is_left_alone_and_rules_nothing_out():
     assert calibration.prediction_sets(logits.repeat(1, 2))[:, 1].all()
 
 
+@pytest.mark.parametrize(("positives", "threshold"), [(8, 0.04), (150, 0.5)])
+def test_without_held_out_logits_the_threshold_is_the_prevalence_or_a_half(positives, threshold):
+    truth = (torch.arange(200) < positives).float()[:, None]
+    assert fitted(truth * torch.nan, truth).threshold.sigmoid().item() == pytest.approx(threshold)
+
+
+def test_such_a_label_keeps_its_threshold_when_the_others_move():
+    logits, truth = draw(np.random.default_rng(0), 200)
+    calibration = fitted(torch.cat([logits, logits * torch.nan], 1), truth.repeat(1, 2))
+    before = calibration.threshold.clone()
+    calibration.set_sensitivity(0.5)
+    assert (calibration.threshold > before).tolist() == [True, False] and calibration.threshold[1] == before[1]
+
+
+def test_the_target_sensitivity_is_reached_with_too_few_positives_to_count_it():
+    """As in the fifth that fine-tuning holds back. The lowest of three scores would catch three in four."""
+    rng, rates = np.random.default_rng(0), []
+    truth = (torch.arange(300) < 3).float()[:, None]
+    for _ in range(60):  # binormal scores at an AUROC of 0.8, as true logits
+        calibration = fitted(torch.tensor(rng.normal(np.log(1 / 99) + 1.44 * (truth - 0.5), 1.2)).float(), truth)
+        new = torch.tensor(rng.normal(np.log(1 / 99) + np.array([-0.72, 0.72]), 1.2, (500, 2))).float()
+        rates.append((calibration(new.reshape(-1, 1)) >= calibration.threshold).view(-1, 2).float().mean(0))
+    false_alarms, sensitivity = np.mean(rates, 0)
+    assert 0.87 < sensitivity < 0.95 and false_alarms < 0.7
+
+
 def test_the_bounds_are_those_of_the_rule_of_succession():
     truth = torch.tensor([0.0] * 48 + [1.0] * 18)[:, None]
     calibration = fitted(40 * truth - 20, truth)

@@ -254,3 +254,10 @@ def test_backbones_are_compared_in_pairs_and_not_ensembled(run, tiny_backbone):
     assert "Δ Kappa" in page and "Confusion matrix of grade" in page and str(other.parent) not in page
     with pytest.raises(InputError, match="names a backbone twice"):
         run("evaluate", backbone=other, compare=other)
+
+
+def test_a_sensitivity_is_refused_where_no_label_has_a_threshold(run):
+    with pytest.raises(InputError, match="'sensitivity' does nothing"):
+        run("train", labels="grade", sensitivity=0.95)
+    with pytest.raises(InputError, match="'sensitivity' does nothing"):
+        run("inference", model=run("train", labels="grade"), sensitivity=0.95)
