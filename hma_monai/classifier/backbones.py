@@ -133,13 +133,9 @@ def has_own_network(config: Config) -> bool:
 
 
 def _load(source: str, size: int | None, settings: BackboneSettings) -> Backbone:
-    name, usual_size, pooling = DEFAULTS[settings.modality]
-    if source != name:
-        return load_backbone(
-            source, settings.stated_for_file(), image_size=size, pooling=settings.pooling or "standard"
-        )
-    stated = settings.stated_for_file()
-    return load_backbone(source, stated, image_size=size or usual_size, pooling=settings.pooling or pooling)
+    name, usual_size, usual_pooling = DEFAULTS[settings.modality]
+    size, pooling = (size or usual_size, usual_pooling) if source == name else (size, "standard")
+    return load_backbone(source, settings.stated_for_file(), image_size=size, pooling=settings.pooling or pooling)
 
 
 def _from_config(config: Config, sources: Sequence[str], settings: BackboneSettings, seed: int) -> Backbone:

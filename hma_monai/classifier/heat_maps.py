@@ -27,7 +27,7 @@ _FAINTEST = 0.2
 
 
 class HeatMapper:
-    """Makes `heat_maps` of many images, setting the model up once. It serves one thread at a time."""
+    """Makes `Model.heat_maps` of many images, setting the model up once. It serves one thread at a time."""
 
     def __init__(self, model: "Model") -> None:
         self.model = model
@@ -68,17 +68,6 @@ class HeatMapper:
 def with_heat_maps(result: Predictions, *models: "Model") -> Predictions:
     """For the page of mistakes: `result` with the model that gave it, or with that of each fold."""
     return replace(result, heat_mappers=tuple(map(HeatMapper, models)))
-
-
-def heat_maps(
-    model: "Model",
-    path: str | os.PathLike[str],
-    labels: Sequence[str] | None = None,
-    shape: tuple[int, int] | None = None,
-    faded: bool = True,
-) -> np.ndarray:
-    """See `Model.heat_maps`."""
-    return HeatMapper(model)(path, labels, shape, faded)
 
 
 def draw_heat_map(image: Image.Image | str | os.PathLike[str], heat_map: np.ndarray) -> Image.Image:

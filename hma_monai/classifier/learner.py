@@ -34,7 +34,7 @@ from .passes import SampledEncoder
 from .readout import Readout, ReadoutSettings, fit_readout, side_by_side
 from .results import scored
 from .task import Task
-from .units import Units, known_units
+from .units import Units, units_to_calibrate
 
 _HEADS_THAT_READ = {
     "penalty": ("fine_tune", "sngp", "heteroscedastic", "sngp_heteroscedastic", "linear"),
@@ -88,27 +88,24 @@ class Learner:
         self._scored_features = cache(lambda images: extract_features(encoders, images.pixels, device, cache_dir))
 
     def fit(self, rows: np.ndarray | None = None, seed: int = 0) -> Fit:
-        """Fit on these rows of the training set, by default all.
-
-        A fit on all is also calibrated for each other unit that has several images, which a stored model then offers.
-        """
-        fit, chosen = self._fit_images(rows, seed), slice(None) if rows is None else rows
+        """Fit on these rows of the training set, by default all. Only a fit on all is calibrated for other units."""
+        chosen = slice(None) if rows is None else rows
+        fit = self._fit_images(chosen, seed)
         manifest, targets = self.training.manifest.select(chosen), self._examples(chosen, seed).targets
-        for unit, ids in known_units(manifest).items():
-            if unit == self.task.unit or (rows is None and len(np.unique(ids)) < len(ids)):
-                fit.classifier.readout.fit_pooling(fit.held_out, targets, Units(unit, ids), self.settings)
+        for units in units_to_calibrate(manifest, self.task.unit):
+            if rows is None or units.unit == self.task.unit:
+                fit.classifier.readout.fit_pooling(fit.held_out, targets, units, self.settings)
         return fit
 
-    def _fit_images(self, rows: np.ndarray | None, seed: int) -> Fit:
+    def _fit_images(self, rows: np.ndarray | slice, seed: int) -> Fit:
         if self.settings.head == "fine_tune":
-            return self._fine_tune(np.arange(len(self.training.manifest)) if rows is None else rows, seed)
-        chosen = slice(None) if rows is None else rows
+            return self._fine_tune(np.arange(len(self.training.manifest))[rows], seed)
 
         def measure(fit: Fit) -> dict[str, float]:
-            features = [member[chosen] for member in self._features]
-            return {"loss": fit.classifier.readout.loss(features, self._examples(chosen, seed).targets)}
+            features = [member[rows] for member in self._features]
+            return {"loss": fit.classifier.readout.loss(features, self._examples(rows, seed).targets)}
 
-        return run_as_one_step(lambda: self._fit_frozen(chosen, seed), measure, self.components.handlers, self.device)
+        return run_as_one_step(lambda: self._fit_frozen(rows, seed), measure, self.components.handlers, self.device)
 
     def predict(self, classifier: Classifier, images: ImageSet, units: Units | None = None) -> ClassifierOutput:
         """With a classifier from `fit`."""
@@ -125,11 +122,9 @@ class Learner:
         return scored(prediction, fit.classifier.readout, labels, images.manifest, units, **key)
 
     def _examples(self, rows: np.ndarray | slice, seed: int) -> Examples:
-        manifest = self.training.manifest
-        targets = self.task.kinds.problem_targets(
-            torch.tensor(manifest.targets[rows], device=fitting_device(self.device))
-        )
-        return Examples(targets, manifest.patients[rows], self.settings.folds, seed, self.task.kinds)
+        manifest, kinds = self.training.manifest, self.task.kinds
+        targets = kinds.problem_targets(torch.tensor(manifest.targets[rows], device=fitting_device(self.device)))
+        return Examples(targets, manifest.patients[rows], self.settings.folds, seed, kinds)
 
     def _fit_frozen(self, rows: np.ndarray | slice, seed: int) -> Fit:
         features, examples = [member[rows] for member in self._features], self._examples(rows, seed)

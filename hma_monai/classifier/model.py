@@ -123,7 +123,7 @@ class Model:
             >>> load_model("runs/chest").predict(["a.png", "b.dcm"])[["image", "label", "probability"]]
         """
         if isinstance(paths, str | os.PathLike) and Path(paths).is_dir():
-            found = with_table_facts(list_images(Path(paths)), TablePolicy.parse(self.table_policy))
+            found = with_table_facts(list_images(Path(paths)), self.policy())
         elif files := [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]:
             found = identified_files(files)
         else:
@@ -175,6 +175,10 @@ class Model:
             calibration.set_sensitivity(target)
         facts = {name: re.sub(r"(?<=a sensitivity of )\S+", f"{target:g}", fact) for name, fact in self.facts.items()}
         return replace(self, classifier=classifier, facts=facts)
+
+    def policy(self, **stated: Any) -> TablePolicy:
+        """How it reads a table, but for the keys that the user has `stated`."""
+        return TablePolicy.parse({**self.table_policy, **stated})
 
     def plan(self, images: Manifest, unit: Unit | None = None) -> Plan:
         """How `images` are to be predicted. This refuses a unit before any work is done."""

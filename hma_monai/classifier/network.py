@@ -15,7 +15,7 @@ from .heads.registry import HEADS
 from .kinds import LabelKinds
 from .output import ClassifierOutput
 from .passes import SampledEncoder
-from .readout import Ensemble, Features, Readout, chunks
+from .readout import Ensemble, Features, Readout, in_batches
 
 
 class Classifier(Traceable):
@@ -42,7 +42,7 @@ class Classifier(Traceable):
     @torch.no_grad()
     def logits_of_many(self, features: Features) -> Tensor:
         """`logits` on the CPU, from features on any device."""
-        return torch.cat([self.logits(chunk).cpu() for chunk in chunks(features, self.device)])
+        return torch.cat([self.logits(part).cpu() for part in in_batches(features, self.device)])
 
     @torch.no_grad()
     def predict(self, images: Tensor) -> ClassifierOutput:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .heads.base import Examples
-from .pca import MOST_ROWS, PATIENTS_PER_STATISTIC, FeaturePCA
+from .pca import PATIENTS_PER_STATISTIC, FeaturePCA, thinned
 
 USUAL_SHARE = 0.99
 FEWEST_PATIENTS = 2 * PATIENTS_PER_STATISTIC
@@ -39,8 +39,8 @@ class Novelty(nn.Module):
 
     def _fit(self, features: Tensor, examples: Examples, learn: Callable[[FeaturePCA, Tensor, int], None]) -> None:
         """An image is nearer to statistics that it helped to make, so the limit comes from held-out patients."""
-        sample = torch.arange(len(features), device=features.device) % (1 + len(features) // MOST_ROWS) == 0
-        distances = []
+        sample, distances = torch.zeros_like(examples.folds, dtype=torch.bool), []
+        thinned(sample).fill_(True)
         for fold in examples.folds.unique():
             spread, others = deepcopy(self.spread), sample & (examples.folds != fold)
             learn(spread, features[others], examples.count_patients(others))

@@ -11,6 +11,11 @@ MOST_ROWS = 10_000
 _PATIENTS_OF_INERTIA = 20
 
 
+def thinned(rows: Tensor) -> Tensor:
+    """At most `MOST_ROWS`, evenly spaced: enough for any statistic of features."""
+    return rows[:: 1 + len(rows) // MOST_ROWS]
+
+
 def standardisation(features: Tensor) -> tuple[Tensor, Tensor]:
     """Each feature's mean and scale. Two rows' worth of the mean variance keep a few rows from giving a tiny scale."""
     variance, mean = torch.var_mean(features, 0, correction=0)
@@ -38,7 +43,7 @@ class FeaturePCA(nn.Module):
     def fit(self, features: Tensor, patients: int) -> None:
         if patients < PATIENTS_PER_STATISTIC:
             return
-        features = features[:: 1 + len(features) // MOST_ROWS]
+        features = thinned(features)
         mean, scale = standardisation(features)
         self.mean.copy_(mean)
         self.inverse_scale.copy_(1 / scale)

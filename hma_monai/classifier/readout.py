@@ -114,7 +114,7 @@ class Readout(nn.Module):
         Any `logits` of the images take the place of its own. A unit is as novel as its most novel image.
         """
         device = self.learned.device
-        parts = [(self(chunk), self._novelty(chunk), *self._distributions(chunk)) for chunk in chunks(features, device)]
+        parts = [(self(part), self._novelty(part), *self._distributions(part)) for part in in_batches(features, device)]
         own, novelty, means, variances = map(torch.cat, zip(*parts, strict=True))
         logits, calibration = self.pool(own if logits is None else logits.to(device), units), self.calibration
         if units is not None:
@@ -130,7 +130,7 @@ class Readout(nn.Module):
     @torch.no_grad()
     def loss(self, features: Features, targets: Tensor) -> float:
         """The mean cross-entropy over the known `targets` of the problems."""
-        logits = torch.cat([self(chunk).cpu() for chunk in chunks(features, self.learned.device)])
+        logits = torch.cat([self(part).cpu() for part in in_batches(features, self.learned.device)])
         return float(cross_entropy(self.kinds.problem_logits(logits), targets.cpu()).sum() / targets.isfinite().sum())
 
     def _novelty(self, features: Features) -> Tensor:
@@ -169,9 +169,9 @@ def fit_readout(features: Features, examples: Examples, settings: ReadoutSetting
     return readout.cpu().eval(), held_out.cpu()
 
 
-def chunks(features: Features, device: torch.device) -> Iterator[Features]:
-    for chunk in zip(*(member.split(_IMAGES_AT_ONCE) for member in features), strict=True):
-        yield [member.to(device) for member in chunk]
+def in_batches(features: Features, device: torch.device) -> Iterator[Features]:
+    for part in zip(*(member.split(_IMAGES_AT_ONCE) for member in features), strict=True):
+        yield [member.to(device) for member in part]
 
 
 def _average(logits: Sequence[Tensor]) -> Tensor:

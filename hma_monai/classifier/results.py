@@ -25,7 +25,7 @@ def unscored(
     units: Units | None = None,
 ) -> Predictions:
     """For inference: every label, and no truth."""
-    return Predictions(**_cases(manifest, units), **_outputs(prediction, readout, labels, labels, units))
+    return Predictions(**cases_of(manifest, units), **_outputs(prediction, readout, labels, labels, units))
 
 
 def scored(
@@ -43,7 +43,7 @@ def scored(
         root=manifest.root,
         truth=_truth(manifest, outputs["classes"], units),
         groups={name: _shared(values, units, "mixed") for name, values in manifest.groups.items()},
-        **_cases(manifest, units),
+        **cases_of(manifest, units),
         **outputs,
         **key,
     )
@@ -92,7 +92,7 @@ def _truth(manifest: Manifest, classes: Sequence[ClassLabel], units: Units | Non
     return truth
 
 
-def _cases(manifest: Manifest, units: Units | None) -> dict[str, Any]:
+def cases_of(manifest: Manifest, units: Units | None = None) -> dict[str, Any]:
     """Who and what each prediction is for."""
     cases = {"images": manifest.images, "patients": manifest.patients, "knows_patients": manifest.knows_patients}
     if units is None:

@@ -40,7 +40,7 @@ class Units:
         """None where each image stands for itself."""
         if unit == "image":
             return None
-        if (ids := known_units(manifest).get(unit)) is None and len(manifest) > 1:
+        if (ids := _known_units(manifest).get(unit)) is None and len(manifest) > 1:
             raise InputError(
                 f"The unit is the {unit}, but not every image of {manifest.root} has a known {unit}. Give its table a "
                 f"`{unit}` column, name that column with `columns`, or add --unit image."
@@ -67,11 +67,17 @@ class Units:
         return highest.where(highest >= 0, torch.nan)
 
 
-def known_units(manifest: Manifest) -> dict[Unit, np.ndarray]:
+def _known_units(manifest: Manifest) -> dict[Unit, np.ndarray]:
     """The ids of those units that every image has."""
     ids: dict[Unit, np.ndarray] = {"study": manifest.studies}
     ids |= {"patient": manifest.patients} if manifest.knows_patients else {}
     return {unit: values for unit, values in ids.items() if (values != "").all()}
+
+
+def units_to_calibrate(manifest: Manifest, unit: Unit) -> list[Units]:
+    """`unit`, and each other that has several images, which a stored model then offers too."""
+    known = _known_units(manifest).items()
+    return [Units(name, ids) for name, ids in known if name == unit or len(np.unique(ids)) < len(ids)]
 
 
 class UnitPooling(nn.Module):

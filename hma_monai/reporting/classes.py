@@ -1,8 +1,7 @@
 """The report on labels with classes: each class against the rest, and the confusion matrix."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,10 +14,10 @@ from ..data.manifest import Manifest
 from ..metrics.estimates import Scoring, rows_of
 from ..metrics.predictions import ClassLabel, Predictions, Unit
 from .metric_grids import metric_table
-from .page import Cell, Section, Table
+from .page import Block, Cell, Section, Table
 from .wording import percent, plural, result_name
 
-UNIT_FACT = "Unit"
+_UNIT_FACT = "Unit"
 _CLASS_METRICS = ("auroc", "sensitivity", "specificity", "ppv", "ece", "coverage_positive")
 _READING = (
     "For a label with classes, AUROC, AUPRC and ECE are means over its classes, each against the rest. Accuracy, NLL, "
@@ -37,12 +36,14 @@ def task_facts(task: Task, dataset: Manifest) -> dict[str, str]:
     facts = {"Probabilities": "; ".join(classes)} if classes else {}
     if dataset.label_unit == "patient":
         facts["Single images"] = "the labels were for whole patients, so one image's probability is that of its patient"
-    return facts | unit_fact(task.unit)
+    return with_unit(facts, task.unit)
 
 
-def unit_fact(unit: Unit) -> dict[str, str]:
+def with_unit(facts: Mapping[str, str], unit: Unit) -> dict[str, str]:
+    """`facts`, with this unit in place of any other."""
     fact = f"one prediction for all images of a {unit}; calibration, thresholds and sets are for {plural(unit)}"
-    return {} if unit == "image" else {UNIT_FACT: fact}
+    others = {name: text for name, text in facts.items() if name != _UNIT_FACT}
+    return others if unit == "image" else others | {_UNIT_FACT: fact}
 
 
 def mixed_class_notes(datasets: Sequence[Manifest], unit: Unit) -> list[str]:
@@ -82,7 +83,7 @@ def confusion_table(results: Sequence[Predictions]) -> pd.DataFrame:
 
 
 def class_section(results: Sequence[Predictions], classes: pd.DataFrame) -> Section:
-    blocks: list[Any] = []
+    blocks: list[Block] = []
     for result in results:
         for label in result.classes:
             name, rows = f"{label.name} on {result_name(result.key)}", rows_of(classes, **result.key)

@@ -1,17 +1,17 @@
 """The report on compared backbones, and on the folds of a cross-validation."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from ..metrics.estimates import FEW_CASES, MEAN, by_test_set, rows_of
 from ..metrics.scores import METRICS
-from .metric_grids import metric_table, value_cell
-from .page import Cell, Section, Table
-from .wording import MAIN_METRICS, joined, result_name, signed, signed_interval
+from .metric_grids import difference_cell, labels_in, metric_table, value_cell
+from .page import Block, Cell, Section, Table
+from .wording import MAIN_METRICS, joined, result_name, signed
 
 SHOWN = ("qwk", *MAIN_METRICS)
 _READING = (
@@ -24,7 +24,7 @@ _FOLDS = (
     "The patients were cut into {count} folds, whatever their split. Each fold was tested on a classifier that was "
     "tuned, fitted and calibrated without it, and that has its own thresholds. Every other figure on this page pools "
     "those predictions; where one threshold is shown, it is the folds' median. The intervals resample patients, and "
-    "leave out the luck of training, so they may be somewhat narrow."
+    "leave out the variation between training runs, so they may be somewhat narrow."
 )
 
 
@@ -39,7 +39,7 @@ def short_names(backbones: Sequence[Sequence[str]]) -> list[str]:
 
 
 def comparison_section(comparison: pd.DataFrame) -> Section:
-    blocks: list[Any] = comparison_findings(comparison)
+    blocks: list[Block] = comparison_findings(comparison)
     for key, caption, table in _by_label(comparison):
         names = [name for name in SHOWN if name in set(table["metric"])]
         header = [Cell(title) for name in names for title in (METRICS[name].heading, f"Δ {METRICS[name].title}")]
@@ -76,21 +76,15 @@ def comparison_findings(comparison: pd.DataFrame) -> list[str]:
 def _by_label(table: pd.DataFrame) -> Iterator[tuple[Mapping[str, Any], str, pd.DataFrame]]:
     """The key, caption and rows of each test set and label. With few labels to train on, only the mean."""
     for key, rows in by_test_set(table):
-        labels = [label for label in rows["label"].unique() if label != MEAN]
+        labels = labels_in(rows)
         shown = labels if len(labels) == 1 else [MEAN] + labels * (key["setting"] != "semi_supervised")
         for label in shown:
-            yield (
-                key,
-                f"{result_name(key)}: {'the mean over labels' if label == MEAN else label}",
-                rows_of(rows, label=label),
-            )
+            caption = f"{result_name(key)}: {'the mean over labels' if label == MEAN else label}"
+            yield key, caption, rows_of(rows, label=label)
 
 
 def _difference_cell(row: Mapping[Any, Any]) -> Cell:
-    if np.isnan(row["difference"]):
-        return Cell("")
-    low, high = row["difference_low"], row["difference_high"]
-    return Cell(signed(row["difference"]), signed_interval(low, high), strong=_is_clear(row))
+    return replace(difference_cell(row), strong=_is_clear(row))
 
 
 def _is_clear(row: Mapping[Any, Any]) -> bool:
@@ -98,7 +92,7 @@ def _is_clear(row: Mapping[Any, Any]) -> bool:
 
 
 def fold_section(folds: pd.DataFrame, unit: str) -> Section:
-    blocks: list[Any] = []
+    blocks: list[Block] = []
     for _, caption, table in _by_label(folds):
         shown = table[table["metric"].isin([*SHOWN, "sensitivity", "specificity"])]
         lines = [(Cell(str(fold)), rows) for fold, rows in shown.groupby("fold")]

@@ -46,7 +46,7 @@ def write_evaluation(
         opening: sections to come before all others.
     """
     scoring = Scoring(settings)
-    metrics, repeats = write_scores(output_dir, results, scoring)
+    metrics, repeats = _write_scores(output_dir, results, scoring)
     main = [first for first, *_ in group_repeats(results) if first.setting != "semi_supervised"]
     subgroups = write_table(output_dir / "subgroups.csv", subgroup_table(main, scoring))
     classes = write_table(output_dir / "classes.csv", class_table(main, scoring))
@@ -81,14 +81,13 @@ def write_evaluation(
 def _write_comparison(
     output_dir: Path, compared: Mapping[str, Sequence[Predictions]], scoring: Scoring
 ) -> pd.DataFrame:
-    rivals = [(name, first) for name in list(compared)[1:] for first, *_ in group_repeats(compared[name])]
-    if rivals:
-        tables = [scored_table(result).assign(backbone=name) for name, result in rivals]
+    others = [(name, first) for name in list(compared)[1:] for first, *_ in group_repeats(compared[name])]
+    if tables := [scored_table(result).assign(backbone=name) for name, result in others]:
         write_csv(output_dir / "comparison_predictions.csv", pd.concat(tables))
     return write_table(output_dir / "comparison.csv", comparison_table(compared, scoring))
 
 
-def write_scores(output_dir: Path, results: Sequence[Predictions], scoring: Scoring) -> tuple[pd.DataFrame, ...]:
+def _write_scores(output_dir: Path, results: Sequence[Predictions], scoring: Scoring) -> tuple[pd.DataFrame, ...]:
     """Write the predictions and their metrics. Return the content of `metrics.csv` and of `repeats.csv`."""
     groups = group_repeats(results)
     write_csv(output_dir / "predictions.csv", pd.concat([scored_table(first) for first, *_ in groups]))

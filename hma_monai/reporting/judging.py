@@ -216,7 +216,7 @@ def _all_called(scores: Scores, specificity: Row) -> str:
 
 
 def _against(row: Row, target: float) -> Status:
-    """A failure takes a margin, since the threshold had luck of its own that the interval leaves out."""
+    """A failure takes a margin, since the interval leaves out the threshold's own sampling error."""
     if row["ci_high"] < target:
         return Status.FAILS if row["ci_high"] < target - _NEAR_TARGET else Status.WEAK
     return Status.HOLDS if row["value"] >= target - _NEAR_TARGET else Status.UNCLEAR

@@ -6,13 +6,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..metrics.estimates import FEW_CASES
+from ..metrics.estimates import FEW_CASES, MEAN
 from ..metrics.scores import METRICS
 from .page import Cell, Table
-from .wording import interval, labels_covered, number, plural
+from .wording import interval, labels_covered, number, plural, signed, signed_interval
 
 _FEW = "†"
 _CALLED_AT = {"accuracy": "at 0.5"}
+
+
+def labels_in(rows: pd.DataFrame) -> list[str]:
+    """In order, and without their mean."""
+    return [label for label in rows["label"].unique() if label != MEAN]
 
 
 def metric_table(
@@ -50,6 +55,13 @@ def value_cell(row: Mapping[str, Any], strong: bool = False) -> Cell:
     return Cell(
         number(row["value"]), detail, strong=strong and not undefined, faint=undefined, alert=row.get("fails", False)
     )
+
+
+def difference_cell(row: Mapping[Any, Any], column: str = "difference") -> Cell:
+    """A paired difference and its interval, from `column` and its `_low` and `_high`; empty if there is none."""
+    if np.isnan(row[column]):
+        return Cell("")
+    return Cell(signed(row[column]), signed_interval(row[f"{column}_low"], row[f"{column}_high"]))
 
 
 def size_cell(row: Mapping[str, Any]) -> Cell:

@@ -111,7 +111,7 @@ def _text(result: Predictions, label: str, row: int) -> str:
 def _outputs_to_explain(result: Predictions, label: str, row: int) -> dict[str, str]:
     """Each with its caption: the label itself, or of its classes the one that was called and the true one."""
     assert result.truth is not None
-    if not result.heat_mappers or (result.novel is not None and result.novel[row]):
+    if not result.heat_mappers:
         return {}
     if not (classes := result.class_label(label)):
         return {label: f"Evidence for {label}"}

@@ -13,7 +13,7 @@ from ..metrics.scores import METRICS
 from .classes import class_section
 from .comparison import comparison_section, fold_section
 from .figures import efficiency_charts, referral_charts, reliability_charts, roc_charts
-from .metric_grids import label_table, metric_table, value_cell
+from .metric_grids import label_table, labels_in, metric_table, value_cell
 from .page import Block, Cell, Notes, Section, Table
 from .subgroups import subgroup_section
 from .verdict import Assessment, verdict_section
@@ -82,16 +82,12 @@ def _overview_metrics() -> list[str]:
     ]
 
 
-def _labels(rows: pd.DataFrame) -> list[str]:
-    return [label for label in rows["label"].unique() if label != MEAN]
-
-
 def _means_table(metrics: pd.DataFrame, unit: str) -> Table:
     """A line per test set."""
-    every = _labels(metrics)
+    every = labels_in(metrics)
     lines = []
     for key, rows in by_test_set(metrics):
-        labels, means = _labels(rows), rows_of(rows, label=MEAN)
+        labels, means = labels_in(rows), rows_of(rows, label=MEAN)
         patients = means["n_patients"].max()
         details = [] if pd.isna(patients) or unit == "patient" else [counted(int(patients), "patient")]
         if labels != every:
@@ -106,7 +102,7 @@ def _label_lines(metrics: pd.DataFrame, unit: str, caption: str = "", folded: bo
     """A line for each label in each test set, with one label's lines together."""
     lines = [
         (Cell(label, result_name(key)), rows)
-        for label in _labels(metrics)
+        for label in labels_in(metrics)
         for key, rows in by_test_set(rows_of(metrics, label=label))
     ]
     return metric_table("Label", lines, caption, folded, unit)
@@ -115,7 +111,7 @@ def _label_lines(metrics: pd.DataFrame, unit: str, caption: str = "", folded: bo
 def _summary(findings: Findings) -> Section:
     if (metrics := findings.main_rows(_overview_metrics())).empty:
         return Section("Summary", [])
-    every = _labels(metrics)
+    every = labels_in(metrics)
     scope = (
         f"The one label is “{every[0]}”."
         if len(every) == 1
@@ -140,17 +136,16 @@ def _accuracy_of_guessing(results: Sequence[Predictions]) -> str:
 
 def _by_label(findings: Findings) -> Section:
     metrics = findings.main_rows(_overview_metrics())
-    blocks: list[Block] = (
-        [charts] if (charts := roc_charts(findings.results, pd.concat([metrics, findings.classes]))).charts else []
-    )
-    if len(_labels(metrics)) == 1:  # the summary has said it all
+    charts = roc_charts(findings.results, pd.concat([metrics, findings.classes]))
+    blocks: list[Block] = [charts] if charts.charts else []
+    if len(labels_in(metrics)) == 1:  # the summary has said it all
         return Section("ROC curves", blocks)
     tables = [label_table(rows, [MEAN], result_name(key), unit=findings.unit) for key, rows in by_test_set(metrics)]
     return Section("Each label", [*tables, *blocks])
 
 
 def _thresholds(findings: Findings) -> Section:
-    if not _labels(metrics := findings.main_rows(_AT_THRESHOLD)):
+    if not labels_in(metrics := findings.main_rows(_AT_THRESHOLD)):
         return Section("Operating thresholds", [])
     table = _label_lines(metrics, findings.unit)
     results = {result_name(result.key): result for result in findings.results}
@@ -194,7 +189,7 @@ def _other_sites(findings: Findings) -> Section:
     for key, away in by_test_set(rows_of(metrics, setting="ood")):
         both = pd.concat([rows_of(metrics, setting="id"), away])
         caption = f"The classifier on {key['dataset']}, beside the home site on the labels that they share"
-        blocks.append(_label_lines(both[both["label"].isin(_labels(away))], findings.unit, caption))
+        blocks.append(_label_lines(both[both["label"].isin(labels_in(away))], findings.unit, caption))
     return Section("At another site", blocks)
 
 
@@ -205,7 +200,7 @@ def _unfamiliar_images(findings: Findings) -> Section:
     header = [
         Cell("Share flagged", "as unfamiliar")
         if metric == "flagged"
-        else Cell("Sites told apart", f"by {score.replace('_', ' ')}")
+        else Cell("Detection AUROC", f"by {score.replace('_', ' ')}")
         for metric, score in columns
     ]
     rows = []
@@ -213,12 +208,12 @@ def _unfamiliar_images(findings: Findings) -> Section:
         cells = {(row["metric"], row["score"]): value_cell(row) for row in table.to_dict("records")}
         rows.append([Cell(result_name(key)), *(cells.get(column, Cell("")) for column in columns)])
     text = (
-        "Does the model notice that images are unlike its training images? These scores do not say how well it "
-        "classifies them. Novelty measures that unlikeness, and the model abstains where it is high."
+        "Out-of-distribution detection: does the model notice images unlike its training images? These scores do not "
+        "say how well it classifies them. Novelty measures that, and the model abstains where it is high."
     )
     if (detection["metric"] == "auroc").any():
         text += (
-            " “Sites told apart” is the chance that a score is higher for that site's image than for a home test "
+            " “Detection AUROC” is the chance that a score is higher for that site's image than for a home test "
             "image. At 0.5 the score notices nothing."
         )
     return Section("Unfamiliar images", [text, Table(header=[Cell("Test set"), *header], rows=rows)])
@@ -250,7 +245,7 @@ def _label_efficiency(findings: Findings) -> Section:
         Notes([note for key, _ in by_test_set(fewer) for note in findings.notes_on(key)]),
         efficiency_charts(rows, repeats, MAIN_METRICS),
     ]
-    if len(_labels(fewer)) > 1:
+    if len(labels_in(fewer)) > 1:
         blocks += [label_table(part, [MEAN], result_name(key), True, findings.unit) for key, part in by_test_set(fewer)]
     return Section("Fewer labels", blocks)
 
@@ -267,7 +262,7 @@ def definitions(
         drawn += "; or of studies or images, where the patients are unknown"
     terms["Intervals"] = (
         f"Percentiles of {scoring.settings.bootstrap_resamples:,} bootstrap resamples of the test {drawn}. They show "
-        "the luck of the test set, not that of training."
+        "the sampling error of the test set, not the variation between training runs."
     )
     if "ECE" in terms:
         terms["Intervals"] += (

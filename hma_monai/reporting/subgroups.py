@@ -10,9 +10,9 @@ import pandas as pd
 from ..metrics.breakdowns import GAP_METRICS
 from ..metrics.estimates import FEW_CASES, MEAN, by_test_set, rows_of
 from ..metrics.scores import METRICS
-from .metric_grids import few_note, size_cell, value_cell
+from .metric_grids import difference_cell, few_note, labels_in, size_cell, value_cell
 from .page import Block, Cell, Section, Table
-from .wording import counted, plural, result_name, signed, signed_interval
+from .wording import counted, plural, result_name
 
 _SHOWN = (*GAP_METRICS, "qwk")
 
@@ -22,7 +22,7 @@ def subgroup_section(subgroups: pd.DataFrame, unit: str) -> Section:
     blocks: list[Block] = []
     for key, table in by_test_set(subgroups):
         table = table[table["metric"].isin(_SHOWN)]
-        labels = [label for label in table["label"].unique() if label != MEAN]
+        labels = labels_in(table)
         for label in labels:
             rows = rows_of(table, label=label)
             folded = len(labels) > 1 and not rows["clear_gap"].any()
@@ -35,7 +35,7 @@ def subgroup_section(subgroups: pd.DataFrame, unit: str) -> Section:
             blocks.append(replace(_table(means, f"Means on {result_name(key)}", unit, folded=True), note=note))
     text = (
         "Δ is a subgroup minus the largest of its kind, with a 95% interval. Among this many, one in twenty misses 0 "
-        "by chance, so a difference is marked only if it outlasts a correction for their number. An unmarked one is "
+        "by chance, so a difference is marked only if it holds after Bonferroni's correction. An unmarked one is "
         "no proof of equality. subgroups.csv also has the metrics that move with how common a finding is."
     )
     return Section("Subgroups", [text, *blocks] if blocks else [])
@@ -60,5 +60,5 @@ def _table(rows: pd.DataFrame, caption: str, unit: str, folded: bool) -> Table:
 def _cells(row: Mapping[str, Any]) -> tuple[Cell, Cell]:
     if np.isnan(row["difference"]):
         return value_cell(row), Cell("reference" * (row["subgroup"] == row["reference"]), faint=True)
-    ends = signed_interval(row["difference_low"], row["difference_high"])
-    return value_cell(row), Cell(signed(row["difference"]), ends, faint=not ends, alert=bool(row["clear_gap"]))
+    cell = difference_cell(row)
+    return value_cell(row), replace(cell, faint=not cell.detail, alert=bool(row["clear_gap"]))

@@ -14,13 +14,13 @@ from .judging import Judgement, Scores
 from .page import Section, Statement, Status, Verdict
 from .wording import joined, result_name, signed, signed_interval, size_of_rows
 
-_QUESTIONS: dict[str, Callable[[Scores], Judgement | None]] = {
-    "ranking": judging.ranking,
-    "probabilities": judging.probabilities,
-    "decisions": judging.decisions,
-    "threshold": judging.threshold,
-    "calls": judging.called_classes,
-    "prediction sets": judging.prediction_sets,
+_QUESTIONS: dict[str, tuple[str, Callable[[Scores], Judgement | None]]] = {
+    "ranking": ("Does the ranking hold?", judging.ranking),
+    "probabilities": ("Do the probabilities hold?", judging.probabilities),
+    "decisions": ("Do the cases get a decision?", judging.decisions),
+    "threshold": ("Does the threshold hold?", judging.threshold),
+    "calls": ("Do the called classes hold?", judging.called_classes),
+    "prediction sets": ("Do the prediction sets hold?", judging.prediction_sets),
 }
 _MOST_GAPS, _MOST_NAMES = 3, 3
 
@@ -79,7 +79,7 @@ def assess(
         }
         judgements = {
             question: answers
-            for question, judge in _QUESTIONS.items()
+            for question, (_, judge) in _QUESTIONS.items()
             if (answers := {label: answer for label, scores in labels.items() if (answer := judge(scores))})
         }
         gaps = rows_of(subgroups, **key, clear_gap=1)
@@ -111,15 +111,9 @@ def mark_failures(metrics: pd.DataFrame, assessments: Sequence[Assessment]) -> p
 def verdict_section(
     assessments: Sequence[Assessment], targets: Mapping[str, float], notes_on: Callable[[Mapping[str, Any]], list[str]]
 ) -> Section:
-    aim = f" Its target is a sensitivity of {targets['sensitivity']:g}." if "sensitivity" in targets else ""
-    headings = {
-        "ranking": "Does the ranking hold?",
-        "probabilities": "Do the probabilities hold?",
-        "decisions": "Do the cases get a decision?",
-        "threshold": f"Does the threshold hold?{aim}",
-        "calls": "Do the called classes hold?",
-        "prediction sets": "Do the prediction sets hold?",
-    }
+    headings = {question: heading for question, (heading, _) in _QUESTIONS.items()}
+    if "sensitivity" in targets:
+        headings["threshold"] += f" Its target is a sensitivity of {targets['sensitivity']:g}."
     verdicts = [Verdict(answers={"": [assessment.conclusion() for assessment in assessments]})]
     for assessment in assessments:
         answers = {headings[question]: _statements(labels) for question, labels in assessment.judgements.items()}

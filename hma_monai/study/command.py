@@ -56,18 +56,18 @@ def study(file: str | Path, output_dir: str | Path | None = None, dry_run: bool 
     with claim():
         if settings.is_synthetic:
             on_main_rank(lambda: write_synthetic_data(settings))
-    marks = dict(zip(evaluations, on_main_rank(lambda: fingerprints(evaluations)), strict=True))
-    done = on_main_rank(lambda: [_is_finished(run, marks) for run in chosen])
+    hashes = dict(zip(evaluations, on_main_rank(lambda: fingerprints(evaluations)), strict=True))
+    done = on_main_rank(lambda: [_is_finished(run, hashes) for run in chosen])
     if any(done):
         say(f"Finished before: {sum(done)} of {counted(len(chosen), 'evaluation')}.")
-    failures = _carry_out(in_order([run for run, finished in zip(chosen, done, strict=True) if not finished]), marks)
+    failures = _run_all(in_order([run for run, finished in zip(chosen, done, strict=True) if not finished]), hashes)
     with claim():
-        on_main_rank(lambda: _report(settings, marks))
+        on_main_rank(lambda: _report(settings, hashes))
     if failures:
         raise InputError("\n".join(["Some runs did not finish. The same command tries them again.", *failures]))
 
 
-def _carry_out(runs: Sequence[Run], marks: Mapping[Run, str]) -> list[str]:
+def _run_all(runs: Sequence[Run], hashes: Mapping[Run, str]) -> list[str]:
     """Return what went wrong. One method that diverges must not hold up the others."""
     failures: dict[Run, str] = {}
     for number, run in enumerate(runs, 1):
@@ -76,8 +76,8 @@ def _carry_out(runs: Sequence[Run], marks: Mapping[Run, str]) -> list[str]:
         say(f"\n[{number}/{len(runs)}] {run.name.capitalize()}")
         try:
             run.start()
-            if run in marks:
-                on_main_rank(partial(write_json, run.folder / _FINISHED, marks[run]))
+            if run in hashes:
+                on_main_rank(partial(write_json, run.folder / _FINISHED, hashes[run]))
         except InputError as error:
             failures[run] = f"The {run.name} stopped: {error}"
             say(failures[run])
@@ -85,12 +85,12 @@ def _carry_out(runs: Sequence[Run], marks: Mapping[Run, str]) -> list[str]:
     return list(failures.values())
 
 
-def _is_finished(run: Run, marks: Mapping[Run, str]) -> bool:
+def _is_finished(run: Run, hashes: Mapping[Run, str]) -> bool:
     present = all((run.folder / name).is_file() for name in (_FINISHED, RESAMPLES))
-    return present and read_json(run.folder / _FINISHED) == marks[run]
+    return present and read_json(run.folder / _FINISHED) == hashes[run]
 
 
-def _report(settings: Study, marks: Mapping[Run, str]) -> None:
-    if finished := [run for run in marks if _is_finished(run, marks)]:
-        first, *_ = write_results(settings, finished, len(marks))
+def _report(settings: Study, hashes: Mapping[Run, str]) -> None:
+    if finished := [run for run in hashes if _is_finished(run, hashes)]:
+        first, *_ = write_results(settings, finished, len(hashes))
         say(f"\n{as_text(first)}\n\nAll tables and charts are in {settings.output_dir / REPORT}")

@@ -8,6 +8,7 @@ import pandas as pd
 
 from ..metrics.estimates import MEAN, by_test_set, rows_of
 from ..metrics.scores import METRICS
+from ..reporting.metric_grids import labels_in
 from ..reporting.wording import percent
 
 
@@ -35,7 +36,7 @@ class Layout:
         columns = []
         test_sets = by_test_set(rows_of(summary, setting=self.setting))
         for key, rows in test_sets:
-            labels = [label for label in rows["label"].unique() if label != MEAN]
+            labels = labels_in(rows)
             scores = []
             if self.each_label and len(labels) > 1:
                 scores = [(f"Mean {METRICS[self.each_label].title}", MEAN, self.each_label)]

@@ -1,4 +1,4 @@
-"""Radar charts of a method against a rival (the thesis's Figures 17 and 18)."""
+"""Radar charts of a method against a baseline (the thesis's Figures 17 and 18)."""
 
 from collections.abc import Mapping, Sequence
 

@@ -17,7 +17,7 @@ from .layouts import LAYOUTS, radar_spokes
 from .plan import Run
 from .radar import radar_charts
 from .settings import Study
-from .tables import write_table
+from .tables import write_layout
 
 STUDY_FILES = ("runs.csv", "summary.csv", "differences.csv", "error_detection.csv", "tables", FIGURES, REPORT)
 _READING = (
@@ -50,7 +50,7 @@ def write_results(study: Study, finished: Sequence[Run], planned: int) -> list[T
     write_csv(folder / "differences.csv", gaps)
     write_csv(folder / "error_detection.csv", error_detection(finished))
     titles = {name: study.title_of(name) for name in summary["method"].unique()}
-    written = [write_table(folder / "tables", layout, summary, gaps, titles) for layout in LAYOUTS[study.modality]]
+    written = [write_layout(folder / "tables", layout, summary, gaps, titles) for layout in LAYOUTS[study.modality]]
     tables = [table for table in written if table]
     shown = {column.score["metric"] for layout in LAYOUTS[study.modality] for column in layout.columns(summary)}
     sections = [
@@ -66,7 +66,7 @@ def write_results(study: Study, finished: Sequence[Run], planned: int) -> list[T
 
 def _radar_section(study: Study, summary: pd.DataFrame, titles: dict[str, str]) -> Section:
     wanted = [(name, study.baseline_of(name)) for name in titles] if study.radar is None else study.radar
-    pairs = [(ours, rival) for ours, rival in wanted if ours != rival and {ours, rival} <= titles.keys()]
+    pairs = [pair for pair in wanted if pair[0] != pair[1] and set(pair) <= titles.keys()]
     # A transfer is scored on the same test set as the others, so it shares their spokes.
     summary = summary.assign(setting=summary["setting"].replace("transfer", "id"))
     charts = [radar_charts(summary, radar_spokes(summary, study.modality), pairs, titles)] if pairs else []

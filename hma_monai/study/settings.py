@@ -94,7 +94,7 @@ class Study(RunKeys, TablePolicy):
     baseline: str | None = None
     """The method that the others are compared with; by default the first."""
     radar: tuple[tuple[str, str], ...] | None = None
-    """Pairs of a method and its rival, one for each radar chart; by default every method and its baseline."""
+    """Pairs of methods, one for each radar chart; by default every method and its baseline."""
     only: Many[str] = ()
     """Run only these methods now. The tables still show every finished run."""
     dry_run: bool = False
@@ -114,8 +114,8 @@ class Study(RunKeys, TablePolicy):
             if twice := [name for name in shown if shown.count(name) > 1]:
                 raise ValueError(f"Two methods are called '{twice[0]}'.")
         members = [name for method in self.methods for name in method.ensemble]
-        rivals = [name for pair in self.radar or () for name in pair]
-        for name in (self.baseline, *(method.baseline for method in self.methods), *members, *rivals, *self.only):
+        charted = [name for pair in self.radar or () for name in pair]
+        for name in (self.baseline, *(method.baseline for method in self.methods), *members, *charted, *self.only):
             if name is not None and name not in names:
                 raise ValueError(f"There is no method '{name}'.{did_you_mean(name, names)}")
         if fixed := [name for name in members if not self.method(name).is_pretrained]:

@@ -30,7 +30,7 @@ _LATEX = str.maketrans(
 )
 
 
-def write_table(
+def write_layout(
     folder: Path, layout: Layout, summary: pd.DataFrame, differences: pd.DataFrame, titles: Mapping[str, str]
 ) -> Table | None:
     """Write the table's three files and return it for the report; nothing if no run has its setting."""
@@ -74,9 +74,9 @@ def _by_method(table: pd.DataFrame, column: Column, methods: pd.Index) -> pd.Dat
 def _score_cells(scores: pd.DataFrame, column: Column) -> list[Cell]:
     """Mean ± standard deviation over seeds, with the best in bold. Means of fewer labels say so, and do not compete."""
     labels = scores["n_labels"].max()
-    rivals = scores["value"][scores["n_labels"] == labels]
-    best = rivals.max() if METRICS[column.score["metric"]].better == "higher" else rivals.min()
-    winner = number(best) if rivals.count() > 1 else None  # as printed, so that no hidden digit decides
+    comparable = scores["value"][scores["n_labels"] == labels]
+    best = comparable.max() if METRICS[column.score["metric"]].better == "higher" else comparable.min()
+    winner = number(best) if comparable.count() > 1 else None  # as printed, so that no hidden digit decides
     cells = []
     for row in scores.to_dict("records"):
         details = [f"± {row['seed_sd']:.3f}"] if row["n_seeds"] > 1 else []

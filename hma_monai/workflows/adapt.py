@@ -19,7 +19,7 @@ from ..classifier.readout import Features, Readout
 from ..classifier.results import label_of_each, scored
 from ..classifier.rounding import use_precision
 from ..classifier.storage import read_model, save_model
-from ..classifier.units import Units, UnitSettings, known_units
+from ..classifier.units import Units, UnitSettings, units_to_calibrate
 from ..core import stored
 from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
@@ -36,7 +36,7 @@ from ..metrics.predictions import Predictions, Provenance, Unit, pool_folds
 from ..metrics.settings import MetricSettings
 from ..networks.precision import PrecisionSettings
 from ..reporting import adaptation as report
-from ..reporting.classes import UNIT_FACT, mixed_class_notes, unit_fact
+from ..reporting.classes import mixed_class_notes, with_unit
 from ..reporting.evaluation import EVALUATION_FILES, write_evaluation, write_table
 from ..reporting.facts import TARGETS, label_notes, size_of, targets_fact, targets_in
 from ..reporting.wording import counted, joined
@@ -80,7 +80,7 @@ class ClassifierAdapter:
             raise InputError("The model is only read, and the adapted one is a new bundle. Choose another output_dir.")
         model = read_model(settings.model, Model, settings.bundle_config)
         use_precision(model.classifier.encoders, settings.precision, self.device)
-        policy = TablePolicy.parse({**model.table_policy, **settings.stated(TablePolicy)})
+        policy = model.policy(**settings.stated(TablePolicy))
         stated = settings.model_dump(include={"sensitivity", "coverage"}, exclude_none=True)
         targets = CalibrationSettings.parse(targets_in(model.facts) | stated)
         unit = model.choose_unit(settings.unit)
@@ -160,12 +160,7 @@ class ClassifierAdapter:
 
     def _site(self, model: Model, labelled: _Encoded, unlabelled: Manifest, unit: Unit) -> Site:
         manifest, settings = labelled.images.manifest, self.settings
-        units = [
-            Units(name, ids)
-            for name, ids in known_units(manifest).items()
-            if name == unit or len(np.unique(ids)) < len(ids)
-        ]
-        site = Site(labelled.features, self._examples(model, manifest), units)
+        site = Site(labelled.features, self._examples(model, manifest), units_to_calibrate(manifest, unit))
         if not len(unlabelled):
             return site
         size = model.classifier.image_size
@@ -237,7 +232,7 @@ def _adapted_model(
         f"to another site for {joined(list(dict.fromkeys(names.tolist())))}, with the labels of {size_of(labelled)} "
         f"and {counted(len(site.unlabelled_patients), 'unlabelled image')}"
     )
-    facts = {name: text for name, text in model.facts.items() if name != UNIT_FACT} | unit_fact(unit)
+    facts = with_unit(model.facts, unit)
     facts |= {TARGETS: targets_fact(targets), _FACT: "; then ".join(filter(None, [facts.get(_FACT), fact]))}
     outdated = label_notes([shipped], model.labels, "For")
     kept = [note for note in model.notes if note not in outdated and not note.startswith(report.OUTCOMES)]

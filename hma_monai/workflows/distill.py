@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from pydantic import PositiveInt, model_validator
 from torch import Tensor
@@ -14,7 +13,7 @@ from ..classifier.backbones import Backbones, BackboneSettings, load_backbones
 from ..classifier.features import extract_features
 from ..classifier.image_set import load_images
 from ..classifier.passes import SampledEncoder
-from ..classifier.pca import MOST_ROWS, main_axes, standardisation
+from ..classifier.pca import main_axes, standardisation, thinned
 from ..classifier.rounding import settle_precision
 from ..core.definitions import TARGET
 from ..core.distributed import on_main_rank, say
@@ -171,7 +170,7 @@ class Distiller(Pretrainer):
 
     def _first_layer(self, targets: Tensor, precision: Precision) -> tuple[Tensor, Tensor]:
         """Ridge regression on the student as it starts: a random layer's gradients would undo what that has learned."""
-        rows = np.arange(0, len(targets), 1 + len(targets) // MOST_ROWS)
+        rows = thinned(torch.arange(len(targets))).numpy()
         student, pixels = SampledEncoder(self.backbone, precision=precision), self.dataset.pixels.select(rows)
         features = extract_features([student], pixels, self.state.device, self.settings.cache_dir)[0][:, 0]
         return on_main_rank(lambda: ridge_weights(features, targets[rows])), torch.zeros(targets.shape[1])
@@ -179,7 +178,7 @@ class Distiller(Pretrainer):
 
 def principal_components(features: Tensor, most: int) -> Tensor:
     """(images, components) of the standardised `features`, scaled together to a mean variance of 1."""
-    sample = features[:: 1 + len(features) // MOST_ROWS]
+    sample = thinned(features)
     mean, scale = standardisation(sample)
     count = min(most, features.shape[1], len(sample) - 1)
     components = (features - mean) @ (main_axes((sample - mean) / scale, count) / scale[:, None])

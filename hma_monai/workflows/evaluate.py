@@ -32,7 +32,7 @@ from ..data.records import left_out_notes, write_skipped, write_splits
 from ..engines.trainer import run_as_one_step
 from ..metrics.estimates import MEAN
 from ..metrics.predictions import Predictions, Provenance
-from ..reporting.classes import UNIT_FACT, mixed_class_notes, task_facts, unit_fact
+from ..reporting.classes import mixed_class_notes, task_facts, with_unit
 from ..reporting.comparison import short_names
 from ..reporting.console import headline
 from ..reporting.evaluation import EVALUATION_FILES, write_evaluation
@@ -100,9 +100,8 @@ class ClassifierEvaluator:
         self.notes = []
         work = self._score_model if self.settings.model else self._fit_and_score
         metrics = run_as_one_step(work, main_scores, self.settings.bundle_config.handlers("handlers"), self.device)
-        say(
-            "\n".join([*dict.fromkeys(self.notes), headline(metrics), f"The results are in {self.settings.output_dir}"])
-        )
+        done = f"The results are in {self.settings.output_dir}"
+        say("\n".join([*dict.fromkeys(self.notes), headline(metrics), done]))
         return metrics
 
     def _fit_and_score(self) -> pd.DataFrame:
@@ -111,9 +110,9 @@ class ClassifierEvaluator:
         components, backbones = training_components(settings), backbones_for(settings.backbone, settings)
         transfer = backbones_for(settings.transfer_backbone, settings) if settings.transfer_backbone else None
         own_name, *names = short_names([settings.backbone, *zip(settings.compare)])
-        rivals = {name: backbones_for([one], settings) for name, one in zip(names, settings.compare, strict=True)}
+        alternatives = {name: backbones_for([one], settings) for name, one in zip(names, settings.compare, strict=True)}
         weights: dict[str, Any] = {"backbones": backbones.identity(), "transfer": transfer and transfer.identity()}
-        weights |= {"compared": [rival.identity() for rival in rivals.values()]} if rivals else {}
+        weights |= {"compared": [one.identity() for one in alternatives.values()]} if alternatives else {}
 
         def experiment(encoders: Backbones, elsewhere: Sequence[Manifest]) -> Experiment:
             return Experiment(dataset, elsewhere, encoders, settings, components, bool(settings.cross_validate))
@@ -122,21 +121,21 @@ class ClassifierEvaluator:
             self._claim([dataset, *others], weights | config_record(settings)),
             keeping_checkpoints(settings.output_dir),
         ):
-            self._announce_fits([backbones, *rivals.values()], transfer, bool(others))
+            self._announce_fits([backbones, *alternatives.values()], transfer, bool(others))
             self.notes += table_notes([dataset, *others])
             main = experiment(backbones, others)
             self.notes += mixed_class_notes([dataset, *others], main.learner.task.unit)
             self.notes += write_skipped(settings.output_dir, [part.manifest for part in (main.images, *main.elsewhere)])
-            every = [backbones, *filter(None, [transfer]), *rivals.values()]
+            every = [backbones, *filter(None, [transfer]), *alternatives.values()]
             self.notes += provenance_notes([name for one in every for name in one.pretrained_on], [dataset, *others])
             results = self._all_settings(main)
             self.notes += main.notes
-            compared = {own_name: list(results)} if rivals else {}
+            compared = {own_name: list(results)} if alternatives else {}
             hashes = backbones.named_hashes("Backbone")
-            for name, rival in rivals.items():
-                compared[name] = self._all_settings(other := experiment(rival, others))
+            for name, alternative in alternatives.items():
+                compared[name] = self._all_settings(other := experiment(alternative, others))
                 self._note_differences(f"With {name}", other)
-                hashes |= rival.named_hashes(f"Compared ({name})")
+                hashes |= alternative.named_hashes(f"Compared ({name})")
             if transfer:
                 results += (other := experiment(transfer, ())).with_all_labels("transfer")
                 self._note_differences("Under transfer", other)
@@ -182,7 +181,7 @@ class ClassifierEvaluator:
         names = list(dict.fromkeys(label_of_each(classifier.readout, model.labels)))
         if settings.labels and set(map(label_key, settings.labels)) != set(map(label_key, names)):
             raise InputError(f"'model' is scored on its own labels ({', '.join(names)}). Leave out --labels.")
-        policy = TablePolicy.parse({**model.table_policy, **settings.stated(TablePolicy)})
+        policy = model.policy(**settings.stated(TablePolicy))
         paths = [settings.dataset_dir, *settings.ood_dirs]
         unit = model.choose_unit(settings.unit)
         datasets = [load_for_scoring(path, model.labels, policy, unit, settings.cache_dir) for path in paths]
@@ -205,14 +204,10 @@ class ClassifierEvaluator:
                 prediction = model.output(features, logits, units)
                 result = scored(prediction, classifier.readout, model.labels, images.manifest, units, setting=setting)
                 results.append(with_heat_maps(result, model))
-            used = (
-                settings.model_dump(exclude={*_ONLY_FOR_FITTING, "sensitivity"})
-                | policy.model_dump()
-                | model.preprocessing.model_dump()
-            )
-            facts = {name: fact for name, fact in model.facts.items() if name != UNIT_FACT} | unit_fact(unit)
-            facts["Scored in"] = precisions_on(classifier.encoders, self.device)
-            return self._write(results, facts, {"Classifier": identity["weights"]}, used | {"unit": unit})
+            used = settings.model_dump(exclude={*_ONLY_FOR_FITTING, "sensitivity"}) | policy.model_dump()
+            used |= model.preprocessing.model_dump() | {"unit": unit}
+            facts = with_unit(model.facts, unit) | {"Scored in": precisions_on(classifier.encoders, self.device)}
+            return self._write(results, facts, {"Classifier": identity["weights"]}, used)
 
     def _claim(self, datasets: Sequence[Manifest], weights: dict[str, Any]) -> AbstractContextManager[None]:
         inputs = {"data": [dataset.fingerprint() for dataset in datasets]} | weights

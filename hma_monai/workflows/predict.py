@@ -23,7 +23,7 @@ from ..core.runs import SKIPPED, claiming_output
 from ..core.settings import RunSettings, UserPath
 from ..data.identities import with_table_facts
 from ..data.manifest import Manifest
-from ..data.policy import Columns, TablePolicy
+from ..data.policy import Columns
 from ..data.records import write_skipped
 from ..metrics.prediction_rows import COLUMN_TYPES
 from ..networks.precision import PrecisionSettings
@@ -91,9 +91,7 @@ class Predictor:
         model = read_model(bundle, self.kind, config)
         model = model.with_sensitivity(settings.sensitivity) if settings.sensitivity else model
         use_precision(model.classifier.to(device).encoders, settings.precision, device)
-        policy = TablePolicy.parse(
-            {**model.table_policy, **({"columns": settings.columns} if settings.columns else {})}
-        )
+        policy = model.policy(**settings.model_dump(include={"columns"}, exclude_none=True))
         if settings.dataset_dir.is_dir():
             dataset = with_table_facts(dataset, policy, settings.cache_dir)
         plan, identity = model.plan(dataset, settings.unit), model_identity(model)

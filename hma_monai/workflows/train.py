@@ -122,10 +122,7 @@ def _model(
         | task_facts(task, dataset)
         | training_facts(training, backbones, settings, settings.seed)
         | ({"Left out": " ".join(left_out)} if (left_out := left_out_notes(images.manifest)) else {}),
-        notes=(
-            *fit_notes(fit, training),
-            *provenance_notes(backbones.pretrained_on, [test]),
-        ),
+        notes=(*fit_notes(fit, training), *provenance_notes(backbones.pretrained_on, [test])),
     )
 
 
@@ -140,13 +137,9 @@ def task_of(dataset: Manifest, settings: TrainingSettings) -> Task:
 def learner_for(
     backbones: Backbones, training: ImageSet, settings: TrainingSettings, components: TrainingComponents
 ) -> Learner:
-    keys, device, task = (
-        settings.part(FitSettings),
-        select_device(settings.device),
-        task_of(training.manifest, settings),
-    )
-    auxiliary = None
-    if settings.head == "fine_tune" and settings.auxiliary_labels != ():
+    keys, device = settings.part(FitSettings), select_device(settings.device)
+    task, auxiliary = task_of(training.manifest, settings), None
+    if settings.trains_encoder and settings.auxiliary_labels != ():
         table = load_manifest(settings.dataset_dir, settings.part(TablePolicy), settings.cache_dir)
         auxiliary = auxiliary_targets(table, training.manifest, settings.auxiliary_labels)
     return Learner(backbones.encoders, training, keys, device, settings.cache_dir, components, task, auxiliary)
@@ -162,7 +155,7 @@ def backbones_for(sources: Sequence[str], settings: TrainingSettings) -> Backbon
 def training_components(settings: TrainingSettings) -> TrainingComponents:
     config = settings.bundle_config
     for name, standard in _FOR_FINE_TUNING.items():
-        if settings.head != "fine_tune" and config.changed(name, standard):
+        if not settings.trains_encoder and config.changed(name, standard):
             raise InputError(
                 f"'{name}' does nothing with the head {settings.head}, which reads each image's features once. "
                 "Add --head fine_tune, or change 'preprocessing'."

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from ..classifier.pca import MOST_ROWS
+from ..classifier.pca import thinned
 from ..core.settings import Settings
 from ..networks.knn import knn_probabilities
 from .optimising import cosines, minimise
@@ -32,7 +32,7 @@ class DictionarySettings(Settings):
 
 def aggregate(specific: Tensor) -> Tensor:
     """Graph aggregation: each row becomes the mean of its nearest rows by cosine, itself among them."""
-    bank = specific[:: 1 + len(specific) // MOST_ROWS]
+    bank = thinned(specific)
     return knn_probabilities(specific, bank, bank, NEIGHBOURS, temperature=torch.inf)
 
 

@@ -32,14 +32,9 @@ from .scoring import ScoreSettings
 from .task import load_task, protocol_rows, teaching_rows, with_columns
 from .verdict import standing
 
-_FOR_SCORING = {
-    *RunSettings.model_fields,
-    *TablePolicy.model_fields,
-    *ScoreSettings.model_fields,
-    "no_finding",
-    "precision",
-    "model",
-}
+_FOR_SCORING = {"no_finding", "precision", "model"}.union(
+    RunSettings.model_fields, TablePolicy.model_fields, ScoreSettings.model_fields
+)
 _FEWER_BASELINES = "The peer and the other controls need training: they are in the report of this model's training run."
 
 
@@ -104,8 +99,7 @@ def _score_model(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]
     assert settings.model is not None
     model, folder = stored_model(settings.model, ZeroShotModel, settings), settings.output_dir
     classifier, notes = cast(ZeroShotClassifier, model.classifier), [*model.notes, _FEWER_BASELINES]
-    stated = settings.stated(TablePolicy)
-    policy = TablePolicy.parse({**model.table_policy, **stated})
+    policy = model.policy(**settings.stated(TablePolicy))
     table = load_for_scoring(settings.dataset_dir, model.labels, policy, cache_dir=settings.cache_dir)
     dataset, identity = with_columns(table, model.labels), model_identity(model)
     notes += dataset.notes

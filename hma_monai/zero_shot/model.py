@@ -1,6 +1,7 @@
 """The one module that a zero-shot bundle stores: a classifier of the seen labels, and a layer for the unseen."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -71,21 +72,27 @@ class ZeroShotModel(Model):
         unseen = Predictions(
             labels=self.labels[count:],
             images=names,
-            patients=seen.patients,
-            knows_patients=seen.knows_patients,
             ids=seen.ids,
             logits=logits[:, count:].numpy(),
             novelty=seen.novelty,
             novel=seen.novel,
             abstained=None if seen.abstained is None else seen.abstained[:, :1].repeat(len(self.labels) - count, 1),
         )
-        scored = prediction_table(unseen).rename(columns={"probability": "score"}).drop(columns="logit")
-        scored["verdict"] = np.tile(self.verdicts or [_NOT_RECORDED] * len(unseen.labels), len(names))
-        known = prediction_table(seen)
-        table = pd.concat([known.assign(zero_shot=0, score=known["probability"]), scored.assign(zero_shot=1)])
+        table = pd.concat([prediction_table(seen), prediction_table(unseen).drop(columns="logit")], ignore_index=True)
+        verdicts = dict(zip(unseen.labels, self.verdicts or repeat(_NOT_RECORDED), strict=False))
         by_image = np.concatenate([np.arange(len(names)).repeat(len(part.labels)) for part in (seen, unseen)])
         columns = dict.fromkeys(["image", "label", "zero_shot", "score", "verdict", *table.columns])
-        return table.iloc[by_image.argsort(kind="stable")][list(columns)].reset_index(drop=True)
+        table = with_zero_shot_columns(table, verdicts)[list(columns)]
+        return table.iloc[by_image.argsort(kind="stable")].reset_index(drop=True)
+
+
+def with_zero_shot_columns(table: pd.DataFrame, verdicts: Mapping[str, str]) -> pd.DataFrame:
+    """For `predictions.csv`, given each unseen label's verdict. Such a label has a `score`, but no probability."""
+    is_unseen, scores = table["label"].isin(verdicts), table["probability"]
+    verdict = table["label"].map(verdicts)
+    return table.assign(
+        zero_shot=is_unseen.astype(int), score=scores, verdict=verdict, probability=scores.mask(is_unseen)
+    )
 
 
 def load_zero_shot(folder: str | Path) -> ZeroShotModel:

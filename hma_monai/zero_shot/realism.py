@@ -106,8 +106,10 @@ def _tell_apart(first: Cloud, second: Cloud, seed: int) -> Predictions | None:
     clouds = [cloud.select(rng.permutation(len(cloud.points))[:count]) for cloud in (first, second)]
     points, truth = torch.cat([cloud.points for cloud in clouds]).numpy(), np.repeat([1.0, 0.0], count)
     folds = np.concatenate([patient_folds(cloud.patients, _FOLDS, seed) for cloud in clouds])
-    forest, scores = from_extra("sklearn.ensemble").RandomForestClassifier(_TREES, random_state=seed), 0 * truth
-    for held in (folds == fold for fold in np.unique(folds)):
-        scores[held] = forest.fit(points[~held], truth[~held]).predict_proba(points[held])[:, -1]
+    forest = from_extra("sklearn.ensemble").RandomForestClassifier(_TREES, random_state=seed)
+    selection = from_extra("sklearn.model_selection")
+    scores = selection.cross_val_predict(
+        forest, points, truth, cv=selection.PredefinedSplit(folds), method="predict_proba"
+    )
     patients = np.concatenate([cloud.patients for cloud in clouds])
-    return Predictions(labels=("first",), images=patients, logits=scores[:, None], truth=truth[:, None])
+    return Predictions(labels=("first",), images=patients, logits=scores[:, 1:], truth=truth[:, None])

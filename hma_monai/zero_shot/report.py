@@ -1,18 +1,16 @@
 """What a zero-shot report says: first whether the text was worth anything, then why."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from ..metrics.estimates import MEAN, Scoring, rows_of
 from ..metrics.predictions import Predictions
 from ..reporting.figures import roc_charts
-from ..reporting.metric_grids import label_table, value_cell
+from ..reporting.metric_grids import difference_cell, label_table, value_cell
 from ..reporting.page import Block, Cell, Section, Table, Verdict
 from ..reporting.sections import definitions
-from ..reporting.wording import joined, result_name, signed, signed_interval, size_of_rows, with_interval
+from ..reporting.wording import joined, result_name, size_of_rows, with_interval
 from .baselines import CEILING, OURS, PEER, SEEN_MEAN, SHUFFLED, SHUFFLES, TEXT_MEAN
 from .figures import dictionary_chart, feature_charts, label_map
 from .optimising import cosines
@@ -32,7 +30,7 @@ _TERMS = {
     SEEN_MEAN: "Scores every unseen label by the image's mean seen probability: how abnormal it looks.",
     TEXT_MEAN: "The same mean, weighted towards the seen labels with the most similar text.",
     SHUFFLED: f"The whole method, with each finding given another's text; the mean of {SHUFFLES} shuffles. Its "
-    "interval leaves out the luck of the shuffles.",
+    "interval leaves out the variation between shuffles.",
     PEER: "Hayat et al. 2021: images and texts in one space, trained with a margin ranking loss on the same features.",
     CEILING: "A probe that is trained with the unseen labels, on all training images. It is not zero-shot.",
 }
@@ -91,7 +89,7 @@ def method_sections(trial: Trial, test: Sample, realism: pd.DataFrame) -> list[S
         dictionary_chart("Dict_Text", words.names, words.dictionary, unseen, of_text),
         dictionary_chart("Dict_Spe", shown, cosines(centroids, centroids), unseen, of_images),
     ]
-    blocks: list[Any] = [feature_charts(Cloud.real(trial, test), Cloud.synthetic(trial), trial.seed)]
+    blocks: list[Block] = [feature_charts(Cloud.real(trial, test), Cloud.synthetic(trial), trial.seed)]
     if len(realism):
         blocks.append(_realism_table(realism))
     blocks.append("The real images nearest to synthetic features are in nearest_images.csv, which is not for sharing.")
@@ -117,15 +115,10 @@ def _grid(table: pd.DataFrame, columns: Mapping[str, tuple[str, str]], caption: 
     for method, rows in table.groupby("method", sort=False):
         found, strong = {(row["label"], row["metric"]): row for row in rows.to_dict("records")}, method == OURS
         cells = [value_cell(found[key], strong) if key in found else Cell("") for key in columns.values()]
-        lines.append([Cell(str(method), strong=strong), *cells, *([_lead(found[lead, "auroc"])] if lead else [])])
+        cells += [difference_cell(found[lead, "auroc"], "lead")] if lead else []
+        lines.append([Cell(str(method), strong=strong), *cells])
     header = [Cell("Method"), *map(Cell, columns), *([Cell("Lead", f"on {lead}")] if lead else [])]
     return Table(caption=caption, header=header, rows=lines)
-
-
-def _lead(row: Mapping[str, Any]) -> Cell:
-    if np.isnan(row["lead"]):
-        return Cell("")
-    return Cell(signed(row["lead"]), signed_interval(row["lead_low"], row["lead_high"]))
 
 
 def _realism_table(realism: pd.DataFrame) -> Table:

@@ -20,25 +20,15 @@ from ..reporting.mistakes import MISTAKES, write_mistakes
 from ..reporting.page import FIGURES, REPORT, Section, write_page
 from ..reporting.resamples import RESAMPLES, write_resamples
 from .baselines import OURS, Methods
+from .model import with_zero_shot_columns
 from .report import ablation_section, as_text, definition_section, score_sections
 from .scoring import HARMONIC, SEEN, UNSEEN, ScoreSettings, method_table, result_of, zero_shot_scoring
-from .verdict import marks, verdict
+from .verdict import label_verdicts, verdict
 
 METRICS, PREDICTIONS, COMPARISON, ABLATION = "metrics.csv", "predictions.csv", "comparison.csv", "ablation.csv"
 REALISM, NEAREST, ROTATION = "realism.csv", "nearest_images.csv", "rotation.csv"
-RESULT_FILES = (
-    METRICS,
-    PREDICTIONS,
-    COMPARISON,
-    ABLATION,
-    REALISM,
-    NEAREST,
-    ROTATION,
-    RESAMPLES,
-    FIGURES,
-    REPORT,
-    MISTAKES,
-)
+_TABLES = METRICS, PREDICTIONS, COMPARISON, ABLATION, REALISM, NEAREST, ROTATION
+RESULT_FILES = *_TABLES, RESAMPLES, FIGURES, REPORT, MISTAKES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +49,7 @@ class Scored(NamedTuple):
     """The content of `metrics.csv`."""
     summary: str
     """The verdict on the method."""
-    marks: dict[str, str]
+    verdicts: dict[str, str]
     """That on each unseen label, for `predictions.csv`."""
 
 
@@ -74,18 +64,12 @@ def write_results(folder: Path, outcome: Outcome, settings: ScoreSettings) -> Sc
     ours = rows_of(every, method=OURS).drop(columns=["method", "lead", "lead_low", "lead_high"])
     write_resamples(folder, ours, [result], settings)
     metrics = write_table(folder / METRICS, ours)
-    predictions, marked = scored_table(result), marks(comparison, unseen)
-    labels = predictions["label"]
-    predictions = predictions.assign(zero_shot=labels.isin(unseen).astype(int), verdict=labels.map(marked))
-    write_csv(folder / PREDICTIONS, predictions)
+    predictions, verdicts = scored_table(result), label_verdicts(comparison, unseen)
+    write_csv(folder / PREDICTIONS, with_zero_shot_columns(predictions, verdicts))
     if settings.report:
         mistakes = write_mistakes(folder, [with_heat_maps(result, *outcome.models)], settings.mistakes)
-        sections = [
-            *score_sections(comparison, result, unseen),
-            mistakes,
-            ablation_section(ablation),
-            *outcome.more_sections(),
-        ]
-        write_page(folder, outcome.provenance, [*sections, definition_section(comparison, scoring)])
+        sections = [*score_sections(comparison, result, unseen), mistakes, ablation_section(ablation)]
+        sections += [*outcome.more_sections(), definition_section(comparison, scoring)]
+        write_page(folder, outcome.provenance, sections)
     say(as_text(every, [SEEN, UNSEEN, HARMONIC]))
-    return Scored(metrics, verdict(comparison, unseen), marked)
+    return Scored(metrics, verdict(comparison, unseen), verdicts)

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from pydantic import PositiveInt
 
+from ..classifier.results import cases_of
 from ..core.settings import Many
 from ..data.manifest import Manifest
 from ..metrics.bootstrap import Estimate, bootstrap, harmonic_mean_of, mean_of
@@ -31,15 +31,8 @@ def zero_shot_scoring(seen: Sequence[str], unseen: Sequence[str], settings: Metr
 
 
 def result_of(manifest: Manifest, logits: np.ndarray) -> Predictions:
-    known: dict[str, Any] = {
-        "dataset": manifest.name,
-        "root": manifest.root,
-        "patients": manifest.patients,
-        "truth": manifest.targets,
-    }
-    return Predictions(
-        labels=manifest.labels, images=manifest.images, logits=logits, knows_patients=manifest.knows_patients, **known
-    )
+    known = {"dataset": manifest.name, "root": manifest.root, "truth": manifest.targets} | cases_of(manifest)
+    return Predictions(labels=manifest.labels, logits=logits, **known)
 
 
 def at_k(result: Predictions, k: int, settings: MetricSettings) -> dict[str, Estimate]:

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from ..classifier.heads.base import blank_linear
-from ..classifier.pca import MOST_ROWS, standardisation
+from ..classifier.pca import standardisation, thinned
 
 
 class Subspace:
     """Principal components of the standardised features, with a mean variance of one."""
 
     def __init__(self, features: Tensor, components: int) -> None:
-        sample = features[:: 1 + len(features) // MOST_ROWS]
+        sample = thinned(features)
         self.mean, scale = standardisation(sample)
         count = min(components, *sample.shape)
         _, singular, axes = torch.svd_lowrank((sample - self.mean) / scale, count)

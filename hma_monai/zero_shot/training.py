@@ -29,9 +29,9 @@ class ZeroShotTrainer:
         experiment = Experiment(task, settings)
         with experiment.running("zero-shot training", [*stored.BUNDLE_FILES, *RECORDS]):
             test, scores, verdict = experiment.split("test").manifest, {}, no_evidence(task.unseen)
-            marks = dict.fromkeys(task.unseen, UNTESTED)
+            verdicts = dict.fromkeys(task.unseen, UNTESTED)
             if np.isfinite(test.targets).any():
-                metrics, summary, marks = experiment.score()
+                metrics, summary, verdicts = experiment.score()
                 verdict = f"From the training run: {summary}"
                 scores = {f"On the test split ({size_of(test)}), with 95% intervals:": card_cells(metrics)}
             model = experiment.model(
@@ -40,7 +40,7 @@ class ZeroShotTrainer:
                 pretrained_on=experiment.backbones.pretrained_on,
                 facts=experiment.facts(),
                 notes=(*experiment.notes(), verdict),
-                verdicts=tuple(marks.values()),
+                verdicts=tuple(verdicts.values()),
             )
             taught = experiment.images.select(teaching_rows(experiment.images.manifest, task.seen))
             write_records(folder, taught.seen(), experiment.backbones.seen)

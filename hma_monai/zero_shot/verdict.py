@@ -18,12 +18,12 @@ _CONCLUSIONS = {
     Status.HOLDS: "For {} the zero-shot scores beat guessing and every control.",
 }
 UNTESTED = "untested"
-_MARKS = {Status.FAILS: "beats no control", Status.WEAK: "beats some controls", Status.HOLDS: "beats every control"}
+_SHORT = {Status.FAILS: "beats no control", Status.WEAK: "beats some controls", Status.HOLDS: "beats every control"}
 
 
-def marks(comparison: pd.DataFrame, unseen: Sequence[str]) -> dict[str, str]:
+def label_verdicts(comparison: pd.DataFrame, unseen: Sequence[str]) -> dict[str, str]:
     """Each finding's outcome in a few words. A lead counts only if the score also beats guessing."""
-    return {label: _MARKS.get(finding_statement(comparison, label).status, UNTESTED) for label in unseen}
+    return {label: _SHORT.get(finding_statement(comparison, label).status, UNTESTED) for label in unseen}
 
 
 def verdict(comparison: pd.DataFrame, unseen: Sequence[str]) -> str:

@@ -87,6 +87,11 @@ def test_the_grades_page(run_commands, tiny_backbone):
     np.testing.assert_allclose(grades.groupby("patient")["probability"].sum(), 1, atol=1e-4)
 
 
+def test_the_metrics_page(run_commands):
+    run_commands("docs/metrics.md", ("--backbone", "runs/dino", "--label_fractions", "[]"))
+    assert set(pd.read_csv("runs/scores/metrics.csv")["setting"]) == {"id", "ood"}
+
+
 def test_the_configs_page(run_commands):
     Path("equalise.json").write_text(blocks("docs/configs.md", "json")[0])
     run_commands("docs/configs.md")

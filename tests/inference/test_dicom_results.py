@@ -20,7 +20,7 @@ import pytest
 from PIL import Image
 
 from hma_monai import InputError, load_model, read_image, run_bundle
-from hma_monai.classifier.heat_maps import draw_heat_map, heat_maps
+from hma_monai.classifier.heat_maps import draw_heat_map
 from hma_monai.export.packing import pack
 
 highdicom = pytest.importorskip("highdicom")
@@ -133,7 +133,7 @@ def test_each_called_finding_has_a_capture_of_its_heat_map(out, export, model):
     _, captures = results_of("whole", out)
     assert [capture.DerivationDescription for capture in captures] == [f"Heat map of {label}" for label in called]
     picture = Image.fromarray(np.rint(255 * read_image(export / "whole")[0]).astype(np.uint8)).resize((512, 512))
-    maps = heat_maps(load_model(model), export / "whole", called, (512, 512))
+    maps = load_model(model).heat_maps(export / "whole", called, (512, 512))
     assert maps.max() > 0.5
     for capture, heat_map in zip(captures, maps, strict=True):
         shown, band = picture_in(capture)
@@ -256,6 +256,8 @@ def test_a_format_1_bundle_writes_them_too(kind, export, infer, request, tmp_pat
     report, _ = results_of("whole", tmp_path / "out")
     assert texts(report, "Tracking Identifier") == table["label"].tolist()
     assert len(list(items(report, "Zero-shot score"))) == (table["zero_shot"].sum() if kind == "zero_shot" else 0)
+    guesses = [line for line in texts(report, "Result") if "zero-shot" in line]
+    assert all(line.endswith("(not recorded)") for line in guesses)
     assert_valid(tmp_path / "out")
 
 

@@ -7,7 +7,7 @@ from hma_monai.metrics.bootstrap import Estimate
 from hma_monai.study.comparison import differences, seed_margin, summarise
 from hma_monai.study.error_detection import auroc_for_errors
 from hma_monai.study.layouts import LAYOUTS
-from hma_monai.study.tables import write_table
+from hma_monai.study.tables import write_layout
 
 LUCK = np.linspace(-0.1, 0.1, 199)  # of the test set, which all runs share
 
@@ -71,7 +71,7 @@ def test_the_three_forms_of_a_table(tmp_path):
         for metric in ("accuracy", "auroc")
     ]
     titles = {"base": "=Base | <b>", "hma": "50% h_p & τ"}
-    write_table(tmp_path, LAYOUTS["fundus"][1], *compare(*methods), titles)
+    write_layout(tmp_path, LAYOUTS["fundus"][1], *compare(*methods), titles)
     table = pd.read_csv(tmp_path / "6.8_ood.csv")
     assert list(table["method"]) == ["'=Base | <b>", titles["hma"]]
     numbers = table[["Accuracy", "Accuracy sd", "Accuracy difference"]]
@@ -96,7 +96,7 @@ def test_each_method_may_have_its_own_baseline(tmp_path):
     ]
     summary = summarise(pd.concat(methods, ignore_index=True))
     gaps = differences(summary, lambda method: method.removesuffix("_hma"))
-    table = write_table(tmp_path, LAYOUTS["fundus"][3], summary, gaps, {name: name for name in values})
+    table = write_layout(tmp_path, LAYOUTS["fundus"][3], summary, gaps, {name: name for name in values})
     assert [(row[-2].text, row[-1].text) for row in table.rows] == [("+0.050", "short"), ("−0.010", "long")]
     assert [row[3].strong for row in table.rows] == [True, False]  # the lower ECE
 

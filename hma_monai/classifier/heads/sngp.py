@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..pca import MOST_ROWS, PATIENTS_PER_STATISTIC
+from ..pca import PATIENTS_PER_STATISTIC, thinned
 from .base import Examples, Head, HeadSettings, blank_linear, cross_entropy
 from .heteroscedastic import LabelNoise
 from .logistic import LogisticSolver
@@ -67,7 +67,7 @@ class SngpHead(Head):
 
     def _draw_projection(self, features: Tensor, generator: torch.Generator) -> None:
         """The kernel's length is twice the typical distance between two training images."""
-        spread = self._normalise(features[:: 1 + len(features) // MOST_ROWS]).var(0, correction=0).sum()
+        spread = self._normalise(thinned(features)).var(0, correction=0).sum()
         length = 2 * max(2 * float(spread), 1e-6) ** 0.5
         self.projection.weight.copy_(torch.randn(self.projection.weight.shape, generator=generator) / length)
         self.projection.bias.copy_(2 * math.pi * torch.rand(RANDOM_FEATURES, generator=generator))

@@ -43,6 +43,8 @@ class Output(NamedTuple):
     """Of a zero-shot finding, which has nothing else."""
     abstained: str
     """The reason, or ""."""
+    verdict: str | None = None
+    """How a zero-shot score did against its controls."""
 
     @classmethod
     def of(cls, row: dict[str, Any], label: str) -> "Output":
@@ -55,7 +57,7 @@ class Output(NamedTuple):
         if self.abstained:
             return f"{self.label}: no decision ({self.abstained})"
         if self.score is not None:
-            return f"{self.name}: zero-shot score {self.score:.3g}, which only ranks images"
+            return f"{self.name}: zero-shot score {self.score:.3g}, which only ranks images ({self.verdict})"
         if self.probability is None:
             return f"{self.name}: not learned"
         call = "positive" if self.positive else "negative"
