@@ -97,16 +97,18 @@ class Calibration(nn.Module):
         # Where nothing was held out, the prevalence is the threshold. At 0.5, a rare finding would never be called.
         prevalence = self.kinds.output_logits(self._bounded(targets.nanmean(0).logit(1e-6).clamp(max=0)))
         self.threshold.copy_(prevalence.where(has_both_classes(truth), self.threshold))
-        self._fit_decisions(self.kinds.output_logits(self(held_out)), truth, settings)
+        self._fit_decisions(held_out, truth, settings)
 
     def _fit_decisions(self, held_out: Tensor, targets: Tensor, settings: CalibrationSettings) -> None:
-        """The thresholds and the sets, from the outputs' calibrated logits."""
+        """The thresholds and the sets, from the problems' raw logits and the outputs' targets."""
+        calibrated, unbounded = (self.kinds.output_logits(step(held_out)) for step in (self, self.scaled))
+        chances = {output: expit(logits) for output, logits, _ in _with_both_classes(unbounded, targets)}
         anew = targets.isfinite().any(0)
         self.lowest_positive[anew], self.highest_negative[anew] = -torch.inf, torch.inf
-        for output, logits, truth in _with_both_classes(held_out, targets):
+        for output, logits, truth in _with_both_classes(calibrated, targets):
             positives, negatives = logits[truth == 1], logits[truth == 0]
             missed = 1 - np.append(np.arange(_STEPS) / _STEPS, settings.sensitivity)
-            thresholds = torch.as_tensor(thresholds_missing(missed, positives, logits), dtype=torch.float32)
+            thresholds = torch.from_numpy(_thresholds(missed, positives, logits, chances[output])).float()
             self.thresholds[output], self.threshold[output] = thresholds[:-1], thresholds[-1]
             self.lowest_positive[output] = lower_limit(positives, settings.coverage)
             self.highest_negative[output] = -lower_limit(-negatives, settings.coverage)
@@ -185,16 +187,16 @@ def fit_temperature(logits: np.ndarray, truth: np.ndarray) -> tuple[float, float
     return temperature, float(centre + offset - centre / temperature)
 
 
-def thresholds_missing(shares: np.ndarray, positives: np.ndarray, logits: np.ndarray) -> np.ndarray:
+def _thresholds(shares: np.ndarray, positives: np.ndarray, logits: np.ndarray, chances: np.ndarray) -> np.ndarray:
     """The thresholds that miss these `shares` of new positive cases, from the calibrated `logits` of all cases.
 
     The k-th lowest of n `positives` misses k / (n + 1), Weibull's plotting position. So they cannot tell what misses
-    less than 1 / (n + 1). There, every case counts as a positive one by its probability.
+    less than 1 / (n + 1). There, every case counts by its chance of being positive, which the bounds would overstate.
     """
     counted = np.quantile(positives, shares, method="weibull")
     if len(logits) < _FEWEST_TO_EXTRAPOLATE:
         return counted
-    expected = np.quantile(logits, shares, method="inverted_cdf", weights=expit(logits) + 1e-12)
+    expected = np.quantile(logits, shares, method="inverted_cdf", weights=chances + 1e-12)
     return np.where(shares * (len(positives) + 1) < 1 - 1e-9, np.minimum(counted, expected), counted)
 
 

@@ -200,7 +200,7 @@ def _unfamiliar_images(findings: Findings) -> Section:
     header = [
         Cell("Share flagged", "as unfamiliar")
         if metric == "flagged"
-        else Cell("Detection AUROC", f"by {score.replace('_', ' ')}")
+        else Cell("Sites told apart", f"by {score.replace('_', ' ')}")
         for metric, score in columns
     ]
     rows = []
@@ -213,7 +213,7 @@ def _unfamiliar_images(findings: Findings) -> Section:
     )
     if (detection["metric"] == "auroc").any():
         text += (
-            " “Detection AUROC” is the chance that a score is higher for that site's image than for a home test "
+            " “Sites told apart” is the chance that a score is higher for that site's image than for a home test "
             "image. At 0.5 the score notices nothing."
         )
     return Section("Unfamiliar images", [text, Table(header=[Cell("Test set"), *header], rows=rows)])

@@ -94,7 +94,7 @@ def test_another_site_shows_the_classifiers_auroc_and_no_other(page, results):
     cell = section(page, "At another site").locator("tbody tr", has_text="children").locator("td").nth(1)
     assert cell.inner_text().startswith(f"{roc_auc_score(away.truth, away.logits):.3f}")
     detection = section(page, "Unfamiliar images").inner_text()
-    assert "Detection AUROC" in detection
+    assert "Sites told apart" in detection
     assert "AUROC" not in detection
 
 
