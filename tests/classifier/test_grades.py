@@ -66,16 +66,18 @@ def test_grades_are_coherent_and_scored_as_scikit_learn_does(graded):
     np.testing.assert_allclose(p[GRADES].sum(axis=1), 1, atol=1e-5)
     np.testing.assert_allclose(p[GRADES[2:]].sum(axis=1), p["referable"], atol=1e-5)
     grades, calls, p = truth[GRADES].to_numpy().argmax(1), called[GRADES].to_numpy().argmax(1), p[GRADES].to_numpy()
-    np.testing.assert_array_equal(calls, np.round(p @ np.arange(5)))
-    found = scores(graded, "grade")
-    assert found["qwk"] == pytest.approx(sk.cohen_kappa_score(grades, calls, labels=range(5), weights="quadratic"))
+    found, decided = scores(graded, "grade"), called[GRADES[0]].notna().to_numpy()
+    pairs = grades[decided], calls[decided]
+    np.testing.assert_array_equal(calls[decided], np.round(p[decided] @ np.arange(5)))
+    assert found["qwk"] == pytest.approx(sk.cohen_kappa_score(*pairs, labels=range(5), weights="quadratic"))
+    assert found["abstained"] == pytest.approx(1 - decided.mean()) and decided.mean() > 0.9
     assert found["auroc"] == pytest.approx(sk.roc_auc_score(grades, p, multi_class="ovr"))
     assert found["nll"] == pytest.approx(sk.log_loss(grades, p / p.sum(1, keepdims=True)), abs=1e-5)
     assert scores(graded, "mean")["nll"] == pytest.approx((found["nll"] + scores(graded, "referable")["nll"]) / 2)
     assert set(pd.read_csv(graded / "metrics.csv")["label"]) == {"grade", "referable", "mean"}
-    assert pd.read_csv(graded / "confusion.csv")["n"].tolist() == sk.confusion_matrix(grades, calls).ravel().tolist()
+    assert pd.read_csv(graded / "confusion.csv")["n"].tolist() == sk.confusion_matrix(*pairs).ravel().tolist()
     recalls = pd.read_csv(graded / "classes.csv").query("metric == 'sensitivity'")["value"]
-    np.testing.assert_allclose(recalls, sk.recall_score(grades, calls, average=None))
+    np.testing.assert_allclose(recalls, sk.recall_score(*pairs, average=None))
     assert "| Kappa |" in (graded / "docs" / "README.md").read_text()
 
 
@@ -216,10 +218,11 @@ def test_every_patient_is_tested_once_by_a_fit_that_never_saw_them(run, site, fu
         training = learner.training.manifest.select(used)
         assert set(training.patients) == set(rows["patient"]) - set(test["patient"])
         assert copies.isdisjoint(training.images) or copies.isdisjoint(test["image"])
-    assert rows["threshold"].nunique() == 3 and rows["positive"].eq(rows["probability"] >= rows["threshold"]).all()
+    decided = rows[rows["abstained"].isna()]
+    assert rows["threshold"].nunique() == 3 and decided.eval("positive == (probability >= threshold)").all()
     found = pd.read_csv(out / "metrics.csv").query("setting == 'id' and label == 'referable'").set_index("metric")
-    assert found["value"]["sensitivity"] == pytest.approx(sk.recall_score(rows["truth"], rows["positive"]))
-    assert found["value"]["ppv"] == pytest.approx(sk.precision_score(rows["truth"], rows["positive"]))
+    assert found["value"]["sensitivity"] == pytest.approx(sk.recall_score(decided["truth"], decided["positive"]))
+    assert found["value"]["ppv"] == pytest.approx(sk.precision_score(decided["truth"], decided["positive"]))
     assert found["value"]["auroc"] == pytest.approx(sk.roc_auc_score(rows["truth"], rows["logit"]))
     splits = pd.read_csv(out / "splits.csv").set_index("image")["split"]
     assert splits[rows["image"]].tolist() == [f"fold {fold:.0f}" for fold in rows["fold"]]
