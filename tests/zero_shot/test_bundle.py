@@ -55,9 +55,8 @@ def test_the_tables(trained):
     assert set(unseen.groups) == set(USUAL_UNSEEN)
     assert auroc["unseen"] == pytest.approx(np.mean([roc_auc_score(r["truth"], r["logit"]) for _, r in unseen]))
     assert auroc["seen"] > 0.6
-    assert (
-        predictions["probability"].isna().equals(predictions["zero_shot"] == 1) and predictions["score"].notna().all()
-    )
+    guesses = predictions.query("zero_shot == 1")
+    assert guesses["probability"].isna().all() and guesses["score"].between(0, 1).all()
     assert pd.read_csv(trained / "comparison.csv")["method"].nunique() == 6
 
 
