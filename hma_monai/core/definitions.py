@@ -15,7 +15,7 @@ from pydoc import locate
 from typing import Any
 
 from .. import _HOMES
-from .errors import InputError, input_error_behind
+from .errors import InputError, first_cause, input_error_behind
 from .settings import default_cache_dir
 
 TARGET = "_target_"
@@ -76,9 +76,7 @@ def blaming(name: str, advice: str = "") -> Iterator[None]:
             raise
         if known := input_error_behind(error):
             raise known from None
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
+        cause = first_cause(error)
         reason = " ".join(str(cause).split())[:300]
         raise InputError(
             f"'{name}' failed with {type(cause).__name__}: {reason.rstrip('.')}. {advice}".strip()

@@ -2,7 +2,7 @@
 
 import difflib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import TracebackType
 
 
@@ -18,9 +18,22 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def input_error_behind(error: BaseException | None) -> InputError | None:
     """The `InputError` that caused `error`. MONAI wraps whatever a bundle component raises."""
-    while error is not None and not isinstance(error, InputError):
+    for cause in _causes(error):
+        if isinstance(cause, InputError):
+            return cause
+        if type(cause).__name__ == InputError.__name__:  # from a packed bundle's copy of this module
+            return InputError(*cause.args)
+    return None
+
+
+def first_cause(error: BaseException) -> BaseException:
+    return list(_causes(error))[-1]
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
         error = error.__cause__
-    return error
 
 
 def show_input_errors_plainly() -> None:
@@ -34,7 +47,5 @@ def _show(kind: type[BaseException], error: BaseException, trace: TracebackType 
         print(f"error: {cause}", file=sys.stderr)
         return
     sys.__excepthook__(kind, error, trace)
-    while error.__cause__:
-        error = error.__cause__
-    if isinstance(error, ModuleNotFoundError) and error.name:  # or MONAI's own last line would hide it
-        print(f"error: This needs the module {error.name}, which is not installed.", file=sys.stderr)
+    if isinstance(first := first_cause(error), ModuleNotFoundError) and first.name:  # MONAI's last line hides it
+        print(f"error: This needs the module {first.name}, which is not installed.", file=sys.stderr)

@@ -1,7 +1,7 @@
 """The stored bundle format: what a training run leaves in its `output_dir`, and how it is read back."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -74,12 +74,22 @@ def write_bundle(
     save_tensors(folder / WEIGHTS, {name: tensor.detach().cpu().clone() for name, tensor in stored.weights.items()})
     ours = {"format_version": FORMAT_VERSION, "written_by": __version__, "kind": stored.kind, "spec": stored.spec}
     ours |= {"card": fingerprint(card), "network": fingerprint(components.get("network_def"))}
-    versions = {
-        f"{name}_version": version(package).partition("+")[0]
-        for name, package in (("monai", "monai"), ("pytorch", "torch"), ("numpy", "numpy"))
-    }
-    metadata = earlier | versions | {"network_data_format": data_format, "hma_monai": ours}
+    metadata = earlier | version_entries() | {"network_data_format": data_format, "hma_monai": ours}
     write_json(folder / METADATA, metadata)  # last, as it is what marks the folder as a bundle
+
+
+def version_entries(packages: Iterable[str] | None = None) -> dict[str, Any]:
+    """For the metadata: the versions that have keys of their own, and those of any other `packages`."""
+    own = {"monai": "monai_version", "torch": "pytorch_version", "numpy": "numpy_version"}
+    entries: dict[str, Any] = {key: installed_version(package) for package, key in own.items()}
+    if packages is not None:
+        entries["required_packages_version"] = {name: installed_version(name) for name in packages if name not in own}
+    return entries
+
+
+def installed_version(package: str) -> str:
+    """Without a local part such as +cpu, which no one else could install."""
+    return version(package).partition("+")[0]
 
 
 def _write_card(folder: Path, card: str, last_written: str | None) -> None:

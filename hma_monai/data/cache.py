@@ -27,7 +27,7 @@ from PIL import Image
 
 from ..core.errors import InputError
 from ..core.files import explaining_write_errors, private_opener
-from .cache_files import file_identity, make_private_folder, use_folder
+from .cache_files import file_identity, use_folder
 from .images.levels import windowed
 from .images.reader import UnreadableImage, as_picture
 from .images.signature import SIGNATURE, file_signature, is_blank, signature
@@ -175,7 +175,6 @@ class PixelStore:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        make_private_folder(self.folder.parents[1], *self.folder.parts[-2:])
         lock = FileLock(self.folder / "lock")
         try:
             lock.acquire(timeout=5)

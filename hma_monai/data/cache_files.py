@@ -54,6 +54,6 @@ def _remove_abandoned_files(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def make_private_folder(cache_dir: Path, *parts: str) -> None:
-    for depth in range(len(parts) + 1):
-        cache_dir.joinpath(*parts[:depth]).mkdir(mode=0o700, parents=True, exist_ok=True)
+def make_private_folder(cache_dir: Path, kind: str) -> None:
+    for folder in (cache_dir, cache_dir / kind):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -113,13 +113,9 @@ def _add_code(bundle: Path, config: dict[str, Any]) -> list[Path]:
 
 def _state_requirements(bundle: Path, files: list[Path], config: dict[str, Any]) -> None:
     packages = needed_packages(files, config, stored.read_description(bundle)["spec"])
-    own_keys = {"monai": "monai_version", "torch": "pytorch_version", "numpy": "numpy_version"}
-    versions = {key: packages[package] for package, key in own_keys.items()}
-    others = {package: version for package, version in packages.items() if package not in own_keys}
-    metadata = read_json(bundle / stored.METADATA)
-    write_json(bundle / stored.METADATA, metadata | versions | {"required_packages_version": others})
+    write_json(bundle / stored.METADATA, read_json(bundle / stored.METADATA) | stored.version_entries(packages))
     card = (bundle / stored.CARD).read_text(encoding="utf-8").partition(_CARD_HEADING)[0]
-    pins = " ".join(f"{package}=={version}" for package, version in packages.items())
+    pins = " ".join(f"{package}=={stored.installed_version(package)}" for package in packages)
     section = _CARD_SECTION.format(packages=pins, python=".".join(platform.python_version_tuple()[:2]))
     section += "".join(f"\n{sentence}\n" for sentence in on_request(files))
     write_text(bundle / stored.CARD, card + _CARD_HEADING + section)

@@ -4,7 +4,7 @@ import ast
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from functools import cache
-from importlib.metadata import packages_distributions, version
+from importlib.metadata import packages_distributions
 from pathlib import Path
 from typing import Any
 
@@ -48,8 +48,8 @@ def needed_files(names: Iterable[str]) -> list[Path]:
     return sorted(found)
 
 
-def needed_packages(files: Iterable[Path], config: dict[str, Any], spec: dict[str, Any]) -> dict[str, str]:
-    """What `files` and the components of a model's `config` need from PyPI, with the installed versions."""
+def needed_packages(files: Iterable[Path], config: dict[str, Any], spec: dict[str, Any]) -> list[str]:
+    """What `files` and the components of a model's `config` need from PyPI."""
     always = [file for file in files if not any(file.is_relative_to(PACKAGE / part) for part in _ON_REQUEST)]
     modules = {module for file in always for module in _other_imports(file)} - {*_ONLY_FOR, *_ONLY_FOR_TRAINING}
     stated = [pair for item in walk([config, spec]) if isinstance(item, dict) for pair in item.items()]
@@ -59,7 +59,7 @@ def needed_packages(files: Iterable[Path], config: dict[str, Any], spec: dict[st
     # An optional package that is not installed was not needed to train the model.
     packages = {providers[module][0] for module in modules - sys.stdlib_module_names if module in providers}
     packages |= {plugin for package in packages for plugin in _LOADED_BY.get(package, ())}
-    return {package: version(package).partition("+")[0] for package in sorted(packages, key=str.lower)}
+    return sorted(packages, key=str.lower)
 
 
 def on_request(files: Collection[Path]) -> list[str]:

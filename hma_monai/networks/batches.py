@@ -23,7 +23,8 @@ Function = Callable[[Tensor], Tensor]
 
 
 class Images(Protocol):
-    def __len__(self) -> int: ...
+    def __len__(self) -> int:
+        """How many there are."""
 
     def __getitem__(self, rows: np.ndarray, /) -> Tensor:
         """(rows, channels, height, width), of uint8 or float32."""

@@ -34,7 +34,7 @@ def find_field(picture: Image.Image) -> Field:
     if region[rows, columns].mean() > 0.97 and min(region[rows, columns].shape) > 8:
         # A rectangle: what we took for the surround was a frame, and the real one may lie within it.
         inner = np.s_[rows.start + 1 : rows.stop - 1, columns.start + 1 : columns.stop - 1]
-        within = _retina(pixels[:, *inner])
+        within = _retina(pixels[(..., *inner)])
         if not within.all():
             region = np.zeros_like(region)
             region[inner] = within

@@ -155,6 +155,7 @@ def _with_spot(image: Tensor, row: float, column: float) -> tuple[Tensor, tuple[
         for share, side in zip((row, column), image.shape[1:], strict=True)
     ]
     spotted, (low, high) = image.clone(), image.aminmax()
-    spotted[:, *window] = low if image[:, *window].mean() > (low + high) / 2 else high
+    spot = spotted[(..., *window)]
+    spot.fill_(low if spot.mean() > (low + high) / 2 else high)
     centre = [(part.start + part.stop) / 2 / side for part, side in zip(window, image.shape[1:], strict=True)]
     return spotted, (centre[0], centre[1])

@@ -23,7 +23,7 @@ _SAME_IDS = (
 )
 _NO_RECORD = (
     "A backbone is packed or from an earlier release, and has no record of its pretraining images' content. Any that "
-    "are scored here flatter it."
+    f"are scored here flatter it. To leave them out, copy its run's {PRETRAINED_ON} into its folder."
 )
 
 

@@ -71,7 +71,8 @@ class Extra(Protocol):
     def write(self, predicted: Predicted, folder: Path) -> dict[str, int]:
         """One chunk's part, laid out in `folder` as in `output_dir`. Returns counts, of which `notes` gets the sums."""
 
-    def notes(self, counts: Mapping[str, int], output_dir: Path) -> list[str]: ...
+    def notes(self, counts: Mapping[str, int], output_dir: Path) -> list[str]:
+        """What to tell the user at the end."""
 
 
 class Predictor:

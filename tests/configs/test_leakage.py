@@ -148,3 +148,8 @@ def test_a_packed_backbone_says_that_it_has_no_record(run, seen_by_a_backbone, t
     for backbone in (seen_by_a_backbone[0], tmp_path / "packed"):
         run(CHEST, "train", backbone=str(backbone))
         assert ("no record of its pretraining" in capsys.readouterr().out) == (backbone.name == "packed")
+    shutil.copy(seen_by_a_backbone[0] / "pretraining_images.npz", tmp_path / "packed")
+    skipped = [
+        pd.read_csv(run(CHEST, "train", backbone=str(one)) / "skipped.csv") for one in (seen_by_a_backbone[0], backbone)
+    ]
+    assert "no record" not in capsys.readouterr().out and skipped[0].equals(skipped[1])

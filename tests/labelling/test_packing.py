@@ -1,4 +1,3 @@
-import ast
 import inspect
 import os
 import re
@@ -273,8 +272,8 @@ def test_a_classifier_carries_nothing_for_training_and_parses_as_the_zoos_python
     }
     files = list(folder.rglob("*.py"))
     assert {"hub", "backbones", "leakage", "learner", "trainer", "scores", "page"}.isdisjoint(f.stem for f in files)
-    for file in files:
-        ast.parse(file.read_text(), feature_version=(3, 10))
+    check = ["check", "--isolated", "--no-cache", "--target-version", "py310", "--select", "E9,N813,N818", folder]
+    subprocess.run([sys.executable, "-m", "ruff", *check], check=True)
 
 
 def test_a_workbook_is_not_passed_over_for_want_of_openpyxl(trained, make_studies, monkeypatch, tmp_path, capsys):
@@ -286,6 +285,11 @@ def test_a_workbook_is_not_passed_over_for_want_of_openpyxl(trained, make_studie
         run_bundle(trained, "inference", dataset_dir=studies, output_dir=tmp_path / "out")
     _show(raised.type, raised.value, raised.tb)
     assert capsys.readouterr().err.endswith("error: This needs the module openpyxl, which is not installed.\n")
+
+
+def test_a_packed_bundle_refuses_bad_input_with_our_error(trained, inside, tmp_path):
+    with pytest.raises(InputError, match="Did you mean 'heat_maps'"):
+        run_bundle(inside(packed(trained, tmp_path / "bundle")), "inference", heat_map=True)
 
 
 def test_a_packed_bundle_packs_to_the_same(trained, contents, tmp_path):

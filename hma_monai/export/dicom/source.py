@@ -36,7 +36,7 @@ _FORMS = {
 _LATIN_1, UTF_8 = "ISO_IR 100", "ISO_IR 192"
 
 
-class Unfit(Exception):
+class UnfitError(Exception):
     """No result can be filed with this image. The message says why, and names no file."""
 
 
@@ -57,15 +57,15 @@ class Source(NamedTuple):
 
 def read_source(path: str) -> Source:
     if not is_dicom_file(path):
-        raise Unfit("it is not DICOM")
+        raise UnfitError("it is not DICOM")
     file, blank = open_dicom(path, stop_before_pixels=True), dict.fromkeys(REQUIRED, "")
     reference = _dataset(blank)
     for keyword in _UIDS:
         if not isinstance(uid := _value(file, keyword) or _value(file.file_meta, f"MediaStorage{keyword}"), UID):
-            raise Unfit(f"it has no {keyword}")
+            raise UnfitError(f"it has no {keyword}")
         setattr(reference, keyword, uid)
     if "Image Storage" not in reference.SOPClassUID.name or reference.SOPClassUID.is_retired:
-        raise Unfit("its SOP class is not one of the standard's images")
+        raise UnfitError("its SOP class is not one of the standard's images")
     study = _dataset(blank | _valid(file, *REQUIRED, *_OPTIONAL))
     if study.get("PatientIdentityRemoved") == "YES" and "DeidentificationMethodCodeSequence" not in study:
         study.setdefault("DeidentificationMethod", "Not stated in the source image")

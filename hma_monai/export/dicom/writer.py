@@ -18,7 +18,7 @@ from ...data.images.reader import read_picture
 from .capture import at_capture_size, outputs_to_show, secondary_capture
 from .case import Case, ModelIdentity, Output
 from .report import structured_report
-from .source import Source, Unfit, read_source
+from .source import Source, UnfitError, read_source
 
 
 class DicomWriter:
@@ -37,7 +37,7 @@ class DicomWriter:
             for row in rows:
                 try:
                     sources[row] = read_source(paths[row])
-                except Unfit as problem:
+                except UnfitError as problem:
                     index.append((names[row], "", str(problem)))
             for about, result in self._results(case, sources, paths):
                 file = f"{'SR' if result.Modality == 'SR' else 'SC'}.{result.SOPInstanceUID}.dcm"
