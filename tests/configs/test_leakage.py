@@ -143,13 +143,11 @@ def test_training_patients_are_known_in_a_later_export(run, data, first_id, tmp_
     assert ("among the training patients: 20." in capsys.readouterr().out) == (first_id == 1)
 
 
-def test_a_packed_backbone_says_that_it_has_no_record(run, seen_by_a_backbone, tmp_path, capsys):
+def test_a_packed_backbone_says_that_it_has_no_record(run, clean, seen_by_a_backbone, tmp_path, capsys):
     pack(seen_by_a_backbone[0], tmp_path / "packed")
     for backbone in (seen_by_a_backbone[0], tmp_path / "packed"):
         run(CHEST, "train", backbone=str(backbone))
         assert ("no record of its pretraining" in capsys.readouterr().out) == (backbone.name == "packed")
-    shutil.copy(seen_by_a_backbone[0] / "pretraining_images.npz", tmp_path / "packed")
-    skipped = [
-        pd.read_csv(run(CHEST, "train", backbone=str(one)) / "skipped.csv") for one in (seen_by_a_backbone[0], backbone)
-    ]
-    assert "no record" not in capsys.readouterr().out and skipped[0].equals(skipped[1])
+    shutil.copy(seen_by_a_backbone[0] / "pretraining_images.npz", backbone)
+    assert scored(run(CHEST, "train", backbone=str(backbone), dataset_dir=str(clean.root))) == seen_by_a_backbone[1]
+    assert "no record" not in capsys.readouterr().out

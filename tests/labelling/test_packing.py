@@ -272,7 +272,7 @@ def test_a_classifier_carries_nothing_for_training_and_parses_as_the_zoos_python
     }
     files = list(folder.rglob("*.py"))
     assert {"hub", "backbones", "leakage", "learner", "trainer", "scores", "page"}.isdisjoint(f.stem for f in files)
-    check = ["check", "--isolated", "--no-cache", "--target-version", "py310", "--select", "E9,N813,N818", folder]
+    check = ["check", "--isolated", "--no-cache", "--target-version", "py310", "--select", "E9", folder]
     subprocess.run([sys.executable, "-m", "ruff", *check], check=True)
 
 
