@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -67,7 +67,7 @@ def _claim(settings: RunSettings, record: dict[str, Any], held: ExitStack, wait_
         if not isinstance(earlier, dict) or "hma_monai_version" not in earlier:
             raise InputError(f"{folder} already holds another program's {RECORD}. Choose another output_dir.")
         changes = _changes(earlier, record, type(settings))
-        results = [name for name in record["writes"] + earlier["writes"] if name not in (SPLITS, SKIPPED)]
+        results = {*record["writes"], *earlier["writes"]} - {SPLITS, SKIPPED}  # an earlier release listed these too
         if changes and _existing(folder, results):
             raise InputError(
                 f"{folder} holds the results of a different run:\n" + "".join(f"  {line}\n" for line in changes)
@@ -89,7 +89,7 @@ def _remove_partial_files(folder: Path, writes: Sequence[str]) -> None:
             path.unlink()
 
 
-def _existing(folder: Path, names: Sequence[str]) -> list[str]:
+def _existing(folder: Path, names: Iterable[str]) -> list[str]:
     return [name for name in names if (folder / name).exists()]
 
 

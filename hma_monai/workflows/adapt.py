@@ -23,7 +23,7 @@ from ..classifier.units import Units, UnitSettings, units_to_calibrate
 from ..core import stored
 from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
-from ..core.runs import SKIPPED, SPLITS, claiming_output
+from ..core.runs import claiming_output
 from ..core.settings import RunSettings, UserPath
 from ..data.datasets import list_images
 from ..data.identities import with_table_facts
@@ -88,7 +88,7 @@ class ClassifierAdapter:
         self._examples(model, dataset.split("train"))  # refuses before any work is done
         unlabelled = _unlabelled(dataset, model, policy, settings)
         inputs = {"data": [dataset.fingerprint(), unlabelled.fingerprint()], **model_identity(model)}
-        writes = [*stored.BUNDLE_FILES, *EVALUATION_FILES, ADAPTATION, SPLITS, SKIPPED, *RECORDS]
+        writes = [*stored.BUNDLE_FILES, *EVALUATION_FILES, ADAPTATION, *RECORDS]
         with claiming_output(settings, "adaptation", inputs, writes):
             trained_on, pretrained_on = (SeenImages.read([settings.model], name) for name in RECORDS)
             images = self._labelled(dataset, model, trained_on)

@@ -22,7 +22,7 @@ from ..classifier.storage import M, read_model
 from ..classifier.units import Units
 from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
-from ..core.runs import SKIPPED, SPLITS, claiming_output
+from ..core.runs import claiming_output
 from ..core.settings import Many, Source, UserPath
 from ..data.leakage import TRAINED_ON, SeenImages
 from ..data.manifest import Manifest
@@ -211,7 +211,7 @@ class ClassifierEvaluator:
 
     def _claim(self, datasets: Sequence[Manifest], weights: dict[str, Any]) -> AbstractContextManager[None]:
         inputs = {"data": [dataset.fingerprint() for dataset in datasets]} | weights
-        return claiming_output(self.settings, "evaluation", inputs, [*EVALUATION_FILES, SPLITS, SKIPPED, FOLDER])
+        return claiming_output(self.settings, "evaluation", inputs, [*EVALUATION_FILES, FOLDER])
 
     def _write(
         self,

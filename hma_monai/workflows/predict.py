@@ -19,7 +19,7 @@ from ..core.bundles import OnDisk
 from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
 from ..core.files import fingerprint, read_csv, write_csv
-from ..core.runs import SKIPPED, claiming_output
+from ..core.runs import claiming_output
 from ..core.settings import RunSettings, UserPath
 from ..data.identities import with_table_facts
 from ..data.manifest import Manifest
@@ -102,7 +102,7 @@ class Predictor:
             extras.append(DicomResults(model, bundle, fingerprint(identity), plan.images))
         tables = [PREDICTIONS, *(name for extra in extras for name in extra.tables)]
         folders = {name: ending for extra in extras for name, ending in extra.folders.items()}
-        with claiming_output(settings, "prediction", inputs, [*tables, SKIPPED, *folders]):
+        with claiming_output(settings, "prediction", inputs, [*tables, *folders]):
             keys = settings.model_dump(exclude={*settings.incidental, "skip_unreadable"})
             unfinished = Unfinished(folder, fingerprint(__version__, identity, model.labels, keys, device.type), plan)
             _predict_the_rest(model, plan, unfinished, extras, settings)

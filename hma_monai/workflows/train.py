@@ -21,7 +21,7 @@ from ..core import stored
 from ..core.config import NO_TRANSFORMS, SIMPLE_INFERER
 from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
-from ..core.runs import SKIPPED, SPLITS, claiming_output
+from ..core.runs import claiming_output
 from ..core.settings import RunSettings
 from ..data.datasets import load_manifest
 from ..data.manifest import Manifest
@@ -74,7 +74,7 @@ class ClassifierTrainer:
         select_device(settings.device)
         components, backbones = training_components(settings), backbones_for(settings.backbone, settings)
         inputs = {"data": dataset.fingerprint(), "backbones": backbones.identity(), **config_record(settings)}
-        writes = [*stored.BUNDLE_FILES, *EVALUATION_FILES, SPLITS, SKIPPED, *RECORDS, FOLDER]
+        writes = [*stored.BUNDLE_FILES, *EVALUATION_FILES, *RECORDS, FOLDER]
         with claiming_output(settings, "classifier training", inputs, writes), keeping_checkpoints(folder):
             images = load_splits(dataset, backbones, settings)
             training, test = images.split("train"), images.split("test")

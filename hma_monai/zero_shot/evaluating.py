@@ -9,7 +9,7 @@ from pydantic import model_validator
 
 from ..classifier.features import extract_features
 from ..core.distributed import say, select_device
-from ..core.runs import SKIPPED, claiming_output
+from ..core.runs import claiming_output
 from ..core.settings import RunSettings, UserPath
 from ..data.policy import TablePolicy
 from ..data.records import write_skipped
@@ -106,7 +106,7 @@ def _score_model(settings: EvaluationSettings) -> tuple[pd.DataFrame, list[str]]
     if not is_own(dataset, model):
         notes.append(new_site_note(dataset))
     inputs = {"data": dataset.fingerprint(), **identity}
-    with claiming_output(settings, "zero-shot evaluation", inputs, [*RESULT_FILES, SKIPPED]):
+    with claiming_output(settings, "zero-shot evaluation", inputs, RESULT_FILES):
         images = unseen_images(dataset, model, settings.model, settings)
         images = images.select(protocol_rows(images.manifest, settings.no_finding))
         notes += write_skipped(folder, [require_labelled(images.manifest, "scored part")])

@@ -14,7 +14,7 @@ from ..classifier.learner import FitSettings
 from ..core.config import SIMPLE_INFERER
 from ..core.distributed import select_device
 from ..core.errors import InputError
-from ..core.runs import SKIPPED, SPLITS, claiming_output
+from ..core.runs import claiming_output
 from ..data.records import write_skipped, write_splits
 from ..engines.trainer import run_as_one_step
 from ..metrics.predictions import Provenance
@@ -61,7 +61,7 @@ class Experiment:
         settings, dataset, backbones = self.settings, self.task.dataset, self.backbones
         inputs = {"data": dataset.fingerprint(), "backbones": backbones.identity(), "texts": self.task.texts}
         inputs |= config_record(settings)
-        with claiming_output(settings, kind, inputs, [*writes, *RESULT_FILES, SPLITS, SKIPPED]):
+        with claiming_output(settings, kind, inputs, [*writes, *RESULT_FILES]):
             self.images = load_splits(dataset.select(protocol_rows(dataset, settings.no_finding)), backbones, settings)
             self.run_notes += [*self.images.manifest.notes, *write_skipped(settings.output_dir, [self.images.manifest])]
             write_splits(settings.output_dir, dataset, self.images.manifest.skipped)
