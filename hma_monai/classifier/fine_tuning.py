@@ -15,26 +15,19 @@ from torch import Tensor
 from ..core import stored
 from ..core.distributed import on_main_rank, say
 from ..core.errors import InputError
-from ..core.prefetch import prefetched
 from ..core.settings import Many
 from ..data.cache import Pixels
 from ..engines.checkpoint import CheckpointHandler
-from ..engines.execution import Execution, ExecutionSettings, MicroBatchSettings
+from ..engines.execution import ExecutionSettings, MicroBatchSettings
 from ..engines.logs import ConsoleHandler, LogHandler, TensorBoardHandler
-from ..engines.resumable import CheckpointSettings, ResumableTrainer, StoppingSettings, TrainingEvents
+from ..engines.resumable import CheckpointSettings, StoppingSettings, TrainingEvents
 from ..networks.architecture import Architecture
 from ..networks.encoder import Encoder
 from ..networks.precision import fastest_precision
 from ..pretraining.mask_schedule import MaskRecipe
 from ..pretraining.schedules import Recipe, Schedule
-from ..pretraining.supervised import (
-    Inferer,
-    LinearOnEncoder,
-    SupervisedBatch,
-    SupervisedRecipe,
-    SupervisedStep,
-    Supervision,
-)
+from ..pretraining.supervised import Inferer, LinearOnEncoder, SupervisedRecipe, SupervisedStep, Supervision
+from ..pretraining.supervised_trainer import SupervisedTrainer
 from ..transforms.augmentation import Augmentation
 from .calibration import Calibration, CalibrationSettings
 from .features import uncached_features
@@ -133,7 +126,7 @@ class HeldBack:
     """(images, problems): those of the network's first outputs, without the auxiliary ones."""
 
 
-class FineTuner(ResumableTrainer):
+class FineTuner(SupervisedTrainer):
     """Changes `network` in place, and leaves it at its best epoch on the `held_back` images, which may be its start."""
 
     def __init__(
@@ -162,7 +155,6 @@ class FineTuner(ResumableTrainer):
         schedule = settings.schedule(len(supervision.pixels))
         self.step = SupervisedStep(network, supervision, settings.part(SupervisedRecipe), schedule, seed)
         self.batch_size, self.steps_per_epoch = schedule.batch_size, schedule.steps_per_epoch
-        self.statistics = self.step.statistics
         self.best_weights: dict[str, Tensor] = {}
         stopping = StoppingSettings(
             max_steps=None if last_epoch is None else last_epoch * self.steps_per_epoch,
@@ -201,18 +193,8 @@ class FineTuner(ResumableTrainer):
             return self.progress.step
         return super().last_step
 
-    @property
-    def execution(self) -> Execution:
-        return self.step.gradients.execution
-
-    def batches(self, steps: range) -> Iterator[SupervisedBatch]:
-        return prefetched(self.step.batch, steps)
-
-    def take_step(self, step: int, batch: SupervisedBatch) -> Tensor:
-        return self.step(step, batch, lambda: self.fire_event(TrainingEvents.MICRO_BATCH_COMPLETED))
-
     def epoch_facts(self, means: Mapping[str, float]) -> dict[str, Any]:
-        return self.step.epoch_facts(len(self.progress.epochs) - 1) | (self._validate() if self.held_back else {})
+        return super().epoch_facts(means) | (self._validate() if self.held_back else {})
 
     def checkpoint(self) -> dict[str, Any]:
         """That of a finished fit holds one copy of the weights: an evaluation keeps many."""

@@ -9,7 +9,8 @@ from ..core import stored
 from ..core.config import FROM_BACKBONE, NO_TRANSFORMS, SIMPLE_INFERER, Config
 from ..core.definitions import TARGET, instantiate
 from ..core.errors import InputError
-from ..networks.state_dicts import load_strictly
+from ..core.files import fingerprint
+from ..networks.state_dicts import load_strictly, weights_hash
 from ..transforms import pipeline
 from ..transforms.pipeline import Pipeline
 from ..transforms.preprocessing import Preprocessing
@@ -64,6 +65,15 @@ def save_model(folder: Path, model: Model, scores: Mapping[str, Mapping[str, Map
         output=stored.vector_output("classes", len(labels), labels, (0, 1)),
         card=stored.render_card(_CARD, model=model, scores=scores),
     )
+
+
+def model_identity(model: Model) -> dict[str, str]:
+    """For a run's record: hashes of all that decides the model's predictions."""
+    parts = {name: own.definition for name in AFTER_THE_NETWORK if (own := getattr(model, name))}
+    parts |= {"preprocessing": model.preprocessing.model_dump(), "network_def": model.classifier.definition()}
+    return {"weights": weights_hash(model.classifier.state_dict())} | {
+        name: fingerprint(part) for name, part in parts.items()
+    }
 
 
 def load_model(folder: str | Path) -> Model:

@@ -14,7 +14,7 @@ from ..classifier.storage import save_model
 from ..core import stored
 from ..core.files import explaining_write_errors
 from ..data.leakage import SeenImages
-from ..reporting.facts import label_notes
+from ..reporting.notes import label_notes
 from ..workflows.leakage import RECORDS, write_records
 
 FACT = "Retrained in MONAI Label"

@@ -1,66 +1,24 @@
 """The report on labels with classes: each class against the rest, and the confusion matrix."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from ..classifier.kinds import Ordinal
-from ..classifier.task import Task
-from ..classifier.units import Units
-from ..data.class_labels import is_grade, owner_of, split_name
-from ..data.manifest import Manifest
+from ..data.class_labels import split_name
 from ..metrics.estimates import Scoring, rows_of
-from ..metrics.predictions import ClassLabel, Predictions, Unit
+from ..metrics.predictions import ClassLabel, Predictions
 from .metric_grids import metric_table
 from .page import Block, Cell, Section, Table
 from .wording import percent, plural, result_name
 
-_UNIT_FACT = "Unit"
 _CLASS_METRICS = ("auroc", "sensitivity", "specificity", "ppv", "ece", "coverage_positive")
 _READING = (
     "For a label with classes, AUROC, AUPRC and ECE are means over its classes, each against the rest. Accuracy, NLL, "
     "Brier and the prediction sets are those of the label as a whole. One class is called: the likeliest, or for a "
     "grade the expected grade, rounded. A class's sensitivity, specificity and PPV are those of that call."
 )
-
-
-def task_facts(task: Task, dataset: Manifest) -> dict[str, str]:
-    """For the report and the model card."""
-    names, classes = dataset.labels, []
-    for kind, places in task.kinds.with_classes():
-        classes.append(f"those of {names[places[0]]} to {names[places[-1]]} sum to 1")
-        if isinstance(kind, Ordinal) and kind.positive_from:
-            classes.append(f"that of {names[places.stop]} is their sum from {names[places[kind.positive_from]]} on")
-    facts = {"Probabilities": "; ".join(classes)} if classes else {}
-    if dataset.label_unit == "patient":
-        facts["Single images"] = "the labels were for whole patients, so one image's probability is that of its patient"
-    return with_unit(facts, task.unit)
-
-
-def with_unit(facts: Mapping[str, str], unit: Unit) -> dict[str, str]:
-    """`facts`, with this unit in place of any other."""
-    fact = f"one prediction for all images of a {unit}; calibration, thresholds and sets are for {plural(unit)}"
-    others = {name: text for name, text in facts.items() if name != _UNIT_FACT}
-    return others if unit == "image" else others | {_UNIT_FACT: fact}
-
-
-def mixed_class_notes(datasets: Sequence[Manifest], unit: Unit) -> list[str]:
-    """How many units have no truth, since their images are of different unordered classes."""
-    notes = []
-    for dataset in datasets:
-        units = Units.of(dataset, unit)
-        for label in dict.fromkeys(filter(None, (owner_of(dataset, output) for output in dataset.labels))):
-            known = (classes := dataset.classes[label]) != ""
-            if not units or is_grade(label, np.unique(classes[known]).tolist()):
-                continue
-            if mixed := (pd.Series(classes[known]).groupby(units.ids[known]).nunique() > 1).sum():
-                notes.append(
-                    f"{dataset.name}: {plural(unit).capitalize()} whose images differ in '{label}', and so are not "
-                    f"calibrated or scored on it: {mixed:,}."
-                )
-    return notes
 
 
 def class_table(results: Sequence[Predictions], scoring: Scoring) -> pd.DataFrame:

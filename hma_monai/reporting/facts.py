@@ -1,23 +1,26 @@
 """How a classifier was made, in words for the terminal, the report and the model card. No paths, no patients."""
 
 import re
-from collections.abc import Mapping, Sequence
-from itertools import compress
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from ..classifier.auxiliary import AuxiliaryTargets
 from ..classifier.backbones import Backbones
 from ..classifier.calibration import CalibrationSettings
-from ..classifier.heads.base import FEWEST_PATIENTS
-from ..classifier.learner import Fit, FitSettings
+from ..classifier.kinds import Ordinal
+from ..classifier.learner import FitSettings
 from ..classifier.passes import SampledEncoder
-from ..classifier.readout import Readout
-from ..classifier.results import label_of_each
+from ..classifier.task import Task
 from ..data.manifest import Manifest
 from ..data.names import REFERABLE, label_key
 from ..data.policy import TablePolicy
+from ..metrics.predictions import Unit
+from ..metrics.scores import METRICS
 from ..networks.weights import Backbone
-from .wording import counted, joined
+from .wording import counted, plural, with_interval
 
 _HEADS = {
     "linear": "ridge logistic regression on frozen features",
@@ -28,14 +31,9 @@ _HEADS = {
     "sngp_heteroscedastic": "heteroscedastic SNGP on frozen features",
     "fine_tune": "linear layer, fine-tuned with the backbone for up to {epochs} epochs",
 }
-TARGETS = "Thresholds and sets"
-_TAKEN_FROM = {"chestmnist": "nih"}
+TARGETS, _UNIT_FACT = "Thresholds and sets", "Unit"
+CARD_METRICS = ("auroc", "auprc", "ece", "nll", "qwk")
 _READ_AS = {"ones": "positive", "zeros": "negative", "ignore": "left out", None: "read by the table's default"}
-_ONE_CLASS = "the training images were not of both classes, so nothing was learned and no probability is given"
-_TOO_FEW = (
-    f"too few patients could be held out (it takes at least {FEWEST_PATIENTS} in each class), so calibration is "
-    "skipped, and the threshold follows the prevalence, not the target sensitivity"
-)
 
 
 def size_of(manifest: Manifest) -> str:
@@ -50,7 +48,33 @@ def label_facts(labels: Sequence[str], policy: TablePolicy) -> dict[str, str]:
     return {"Labels": f"uncertain ones are {_READ_AS[policy.uncertain]}, and blank ones {_READ_AS[policy.blank]}"}
 
 
-def training_facts(training: Manifest, backbones: Backbones, settings: FitSettings, seed: int) -> dict[str, str]:
+def task_facts(task: Task, dataset: Manifest) -> dict[str, str]:
+    """For the report and the model card."""
+    names, classes = dataset.labels, []
+    for kind, places in task.kinds.with_classes():
+        classes.append(f"those of {names[places[0]]} to {names[places[-1]]} sum to 1")
+        if isinstance(kind, Ordinal) and kind.positive_from:
+            classes.append(f"that of {names[places.stop]} is their sum from {names[places[kind.positive_from]]} on")
+    facts = {"Probabilities": "; ".join(classes)} if classes else {}
+    if dataset.label_unit == "patient":
+        facts["Single images"] = "the labels were for whole patients, so one image's probability is that of its patient"
+    return with_unit(facts, task.unit)
+
+
+def with_unit(facts: Mapping[str, str], unit: Unit) -> dict[str, str]:
+    """`facts`, with this unit in place of any other."""
+    fact = f"one prediction for all images of a {unit}; calibration, thresholds and sets are for {plural(unit)}"
+    others = {name: text for name, text in facts.items() if name != _UNIT_FACT}
+    return others if unit == "image" else others | {_UNIT_FACT: fact}
+
+
+def training_facts(
+    training: Manifest,
+    backbones: Backbones,
+    settings: FitSettings,
+    seed: int,
+    auxiliary: AuxiliaryTargets | None = None,
+) -> dict[str, str]:
     held_out = (
         f"one in {settings.folds} training patients, held back from {'a first fit' if settings.refit else 'training'}"
         if settings.head == "fine_tune"
@@ -70,11 +94,9 @@ def training_facts(training: Manifest, backbones: Backbones, settings: FitSettin
         "Seed": str(seed),
     }
     if settings.head == "fine_tune":
-        others = (
-            "the table's other labels" if settings.auxiliary_labels is None else ", ".join(settings.auxiliary_labels)
-        )
+        others = f"those of {', '.join(auxiliary.labels)} that had enough patients" if auxiliary else "none"
         masked = any(settings.masked(encoder.network) for encoder in backbones.encoders)
-        facts["Fine-tuning"] = f"{'with' if masked else 'without'} head masks; auxiliary targets: {others or 'none'}"
+        facts["Fine-tuning"] = f"{'with' if masked else 'without'} head masks; auxiliary targets: {others}"
     if backbones.preprocessing.transform:
         facts["Preprocessing"] = backbones.preprocessing.describe()
     if len(backbones.encoders) > 1:
@@ -92,51 +114,16 @@ def targets_in(facts: Mapping[str, str]) -> dict[str, float]:
     return {name: float(value) for name, value in found}
 
 
-def provenance_notes(pretrained_on: Sequence[str], scored: Sequence[Manifest]) -> list[str]:
-    """A warning for each public data set among `scored` that an encoder's makers pretrained it on."""
-    formats = dict.fromkeys(dataset.format for dataset in scored)
-    return [
-        f"The encoder's makers pretrained it on {name}, perhaps on the very images of it that are scored here. "
-        "Scores on new patients may be lower."
-        for name in (_TAKEN_FROM.get(name, name) for name in formats)
-        if name in pretrained_on
-    ]
-
-
-def new_site_note(dataset: Manifest) -> str:
-    return (
-        f"{dataset.name}: The model was not trained on this table. The result files give its setting as `id` only "
-        "because it is the dataset_dir."
-    )
-
-
-def fit_notes(fit: Fit, training: Manifest) -> list[str]:
-    """What could not be done."""
-    readout, labels = fit.classifier.readout, training.labels
-    notes = label_notes([readout], labels, "For")
-    if absent := list(compress(labels, readout.kinds.is_class.numpy() & ~(training.targets == 1).any(0))):
-        notes.append(f"No training image has {joined(absent)}. The model has not learned that, and will miss it.")
-    if not readout.novelty.limit.isfinite():
-        notes.append("There were too few training patients to keep statistics of, so unusual images are not flagged.")
-    if 0 in fit.best_epochs:
-        notes.append("Fine-tuning did not beat the probe that it started from on held-back patients, so that was kept.")
-    return notes
-
-
-def label_notes(repeats: Sequence[Readout], labels: Sequence[str], opening: str) -> list[str]:
-    """The labels that had too few examples, in sentences that go on from `opening` with their names."""
-    learned = np.array([readout.learned_outputs.tolist() for readout in repeats])
-    calibrated = np.array([readout.kinds.for_outputs(readout.calibration.fitted).tolist() for readout in repeats])
-    names, notes = label_of_each(repeats[0], labels), []
-    for problem, cases in ((_ONE_CLASS, ~learned), (_TOO_FEW, learned & ~calibrated)):
-        named = [
-            label if len(repeats) == 1 else f"{label} ({count} of {len(repeats)} repeats)"
-            for label, count in dict(zip(names, cases.sum(0), strict=True)).items()
-            if count
-        ]
-        if named:
-            notes.append(f"{opening} {', '.join(named)}: {problem}.")
-    return notes
+def card_cells(
+    metrics: pd.DataFrame, shown: Callable[[Mapping[Any, Any]], str] = with_interval
+) -> dict[str, dict[str, str]]:
+    """The model card's table, from that of `metrics.csv`. A cell is empty where a label has no such metric."""
+    rows = metrics[metrics["metric"].isin(CARD_METRICS)]
+    titles = {name: METRICS[name].title for name in rows["metric"]}
+    cells = {label: dict.fromkeys(titles.values(), "") for label in rows["label"]}
+    for row in rows.to_dict("records"):
+        cells[row["label"]][titles[row["metric"]]] = shown(row)
+    return cells
 
 
 def _backbone(backbone: Backbone) -> str:

@@ -17,7 +17,7 @@ from ..core.files import replacing
 from ..data.images.reader import UnreadableImage, read_picture
 from ..metrics.predictions import Predictions
 from .page import REPORT, Link, Section, render
-from .wording import result_name
+from .wording import probability, result_name
 
 MISTAKES = "mistakes.html"
 _SIDE = 480
@@ -97,11 +97,10 @@ def _text(result: Predictions, label: str, row: int) -> str:
     probabilities = expit(result.logits[row, columns])
     if classes := result.class_label(label):
         truth, called = (values[row, columns].argmax() for values in (result.truth, result.called))
-        parts = [
-            f"Truly {classes.outputs[truth]} (probability {probabilities[truth]:.3g}), called {classes.outputs[called]}"
-        ]
+        chance = probability(probabilities[truth])
+        parts = [f"Truly {classes.outputs[truth]} (probability {chance}), called {classes.outputs[called]}"]
     else:
-        parts = [f"{'Score' if result.thresholds is None else 'Probability'} {probabilities[0]:.3g}"]
+        parts = [f"{'Score' if result.thresholds is None else 'Probability'} {probability(probabilities[0])}"]
     if result.patients is not None and result.knows_patients:
         parts.append(f"patient {result.patients[row]}")
     parts += [f"{group} {values[row]}" for group, values in result.groups.items()]

@@ -36,6 +36,11 @@ def number(value: float) -> str:
     return UNDEFINED if np.isnan(value) else f"{value:.3f}"
 
 
+def probability(value: float) -> str:
+    """With three digits, but never rounded up to certainty."""
+    return f"{value:.3g}" if value <= 0.999 else "above 0.999"
+
+
 def signed(value: float) -> str:
     return f"{value:+z.3f}".replace("-", "−")
 

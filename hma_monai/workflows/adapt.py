@@ -18,7 +18,7 @@ from ..classifier.pca import MOST_ROWS, PATIENTS_PER_STATISTIC
 from ..classifier.readout import Features, Readout
 from ..classifier.results import label_of_each, scored
 from ..classifier.rounding import use_precision
-from ..classifier.storage import read_model, save_model
+from ..classifier.storage import model_identity, read_model, save_model
 from ..classifier.units import Units, UnitSettings, units_to_calibrate
 from ..core import stored
 from ..core.distributed import on_main_rank, say, select_device
@@ -36,14 +36,12 @@ from ..metrics.predictions import Predictions, Provenance, Unit, pool_folds
 from ..metrics.settings import MetricSettings
 from ..networks.precision import PrecisionSettings
 from ..reporting import adaptation as report
-from ..reporting.classes import mixed_class_notes, with_unit
 from ..reporting.evaluation import EVALUATION_FILES, write_evaluation, write_table
-from ..reporting.facts import TARGETS, label_notes, size_of, targets_fact, targets_in
+from ..reporting.facts import TARGETS, card_cells, size_of, targets_fact, targets_in, with_unit
+from ..reporting.notes import label_notes, mixed_class_notes
 from ..reporting.wording import counted, joined
 from .datasets import load_for_scoring
 from .leakage import RECORDS, without_seen, write_records
-from .predict import model_identity
-from .train import card_cells
 
 ADAPTATION = "adaptation.csv"
 _FACT = "Adapted"

@@ -1,6 +1,6 @@
 """The pretraining bundle's `distill` overlay: a student learns the features that a teacher gives the same images."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -18,25 +18,17 @@ from ..classifier.rounding import settle_precision
 from ..core.definitions import TARGET
 from ..core.distributed import on_main_rank, say
 from ..core.errors import InputError
-from ..core.prefetch import prefetched
 from ..core.settings import Source
 from ..data.leakage import SeenImages
-from ..engines.execution import Execution, ExecutionSettings
-from ..engines.resumable import TrainingEvents
+from ..engines.execution import ExecutionSettings
 from ..networks.encoder import Encoder, Pooling
 from ..networks.precision import Precision
 from ..pretraining.base import Pretrainer
 from ..pretraining.dataset import PretrainingData
 from ..pretraining.dino import DinoSettings
 from ..pretraining.settings import PretrainingSettings
-from ..pretraining.supervised import (
-    Inferer,
-    LinearOnEncoder,
-    SupervisedBatch,
-    SupervisedRecipe,
-    SupervisedStep,
-    Supervision,
-)
+from ..pretraining.supervised import Inferer, LinearOnEncoder, SupervisedRecipe, SupervisedStep, Supervision
+from ..pretraining.supervised_trainer import SupervisedTrainer
 from ..transforms.augmentation import augmentation_in
 from ..transforms.preprocessing import Preprocessing
 from ..transforms.views import ViewRecipe
@@ -72,7 +64,7 @@ class DistillationSettings(SupervisedRecipe, PretrainingSettings):  # type: igno
         return self.cache_size or self.image_size
 
 
-class Distiller(Pretrainer):
+class Distiller(SupervisedTrainer, Pretrainer):
     """The views keep what the whole image shows, so the teacher runs once on each image, through the feature cache."""
 
     settings: DistillationSettings
@@ -101,19 +93,6 @@ class Distiller(Pretrainer):
     @property
     def backbone(self) -> Encoder:
         return self.start.network
-
-    @property
-    def execution(self) -> Execution:
-        return self.step.gradients.execution
-
-    def batches(self, steps: range) -> Iterator[SupervisedBatch]:
-        return prefetched(self.step.batch, steps)
-
-    def take_step(self, step: int, batch: SupervisedBatch) -> Tensor:
-        return self.step(step, batch, lambda: self.fire_event(TrainingEvents.MICRO_BATCH_COMPLETED))
-
-    def epoch_facts(self, means: Mapping[str, float]) -> dict[str, Any]:
-        return self.step.epoch_facts(len(self.progress.epochs) - 1)
 
     def backbone_spec(self) -> dict[str, Any]:
         """What the teacher has seen of a public data set, it may hand on."""
@@ -155,7 +134,6 @@ class Distiller(Pretrainer):
         )
         self.step = SupervisedStep(network, supervision, settings.part(SupervisedRecipe), self.schedule, settings.seed)
         self.step.plan(settings.part(ExecutionSettings), precision)
-        self.statistics = self.step.statistics
 
     def _targets(self) -> Tensor:
         settings, teacher, device = self.settings, self.teacher, self.state.device

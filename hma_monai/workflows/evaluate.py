@@ -18,7 +18,7 @@ from ..classifier.learner import FitSettings
 from ..classifier.model import TITLES, Model
 from ..classifier.results import label_of_each, scored
 from ..classifier.rounding import precisions_on, use_precision
-from ..classifier.storage import M, read_model
+from ..classifier.storage import M, model_identity, read_model
 from ..classifier.units import Units
 from ..core.distributed import on_main_rank, say, select_device
 from ..core.errors import InputError
@@ -32,16 +32,15 @@ from ..data.records import left_out_notes, write_skipped, write_splits
 from ..engines.trainer import run_as_one_step
 from ..metrics.estimates import MEAN
 from ..metrics.predictions import Predictions, Provenance
-from ..reporting.classes import mixed_class_notes, task_facts, with_unit
 from ..reporting.comparison import short_names
 from ..reporting.console import headline
 from ..reporting.evaluation import EVALUATION_FILES, write_evaluation
-from ..reporting.facts import label_facts, new_site_note, provenance_notes, training_facts
+from ..reporting.facts import label_facts, task_facts, training_facts, with_unit
+from ..reporting.notes import mixed_class_notes, new_site_note, provenance_notes
 from ..reporting.wording import counted
 from .datasets import load_for_scoring, load_labelled, load_with_labels, require_labelled, table_notes
 from .experiment import Experiment, in_folds
 from .leakage import is_own, unseen_images
-from .predict import model_identity
 from .train import TrainingSettings, backbones_for, config_record, task_of, training_components
 
 _ONLY_FOR_FITTING = {
@@ -142,7 +141,9 @@ class ClassifierEvaluator:
                 hashes |= transfer.named_hashes("Transfer")
             write_splits(settings.output_dir, dataset, main.images.manifest.skipped)
             facts = label_facts(dataset.labels, settings) | task_facts(main.learner.task, dataset)
-            facts |= training_facts(main.learner.training.manifest, backbones, settings, settings.seed)
+            facts |= training_facts(
+                main.learner.training.manifest, backbones, settings, settings.seed, main.learner.auxiliary
+            )
             if settings.cross_validate:
                 facts["Cross-validation"] = f"{settings.cross_validate} outer folds of those patients, each tested once"
                 self.notes.append(

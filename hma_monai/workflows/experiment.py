@@ -19,7 +19,7 @@ from ..data.manifest import Manifest
 from ..data.records import LeftOut
 from ..data.splits import patient_folds, patient_subset
 from ..metrics.predictions import Predictions, pool_folds
-from ..reporting.facts import fit_notes, label_notes
+from ..reporting.notes import fit_notes, label_notes
 from ..reporting.wording import note_opening
 from .leakage import load_splits, require_scorable, without_seen
 from .train import TrainingSettings, learner_for

@@ -12,7 +12,7 @@ from .. import __version__
 from ..classifier.chunks import Plan
 from ..classifier.model import Model, Predicted
 from ..classifier.rounding import use_precision
-from ..classifier.storage import AFTER_THE_NETWORK, read_model
+from ..classifier.storage import model_identity, read_model
 from ..classifier.units import UnitSettings
 from ..core import stored
 from ..core.bundles import OnDisk
@@ -27,7 +27,6 @@ from ..data.policy import Columns
 from ..data.records import write_skipped
 from ..metrics.prediction_rows import COLUMN_TYPES
 from ..networks.precision import PrecisionSettings
-from ..networks.state_dicts import weights_hash
 from ..reporting.wording import counted
 from .dicom_results import DicomResults
 from .heat_map_files import HeatMapFiles
@@ -147,12 +146,3 @@ def images_in(list_images: Callable[..., Manifest], settings: RunSettings) -> Ma
     """Call a config's `dataset`, which may take a `cache_dir` beside the folder."""
     options = {"cache_dir": settings.cache_dir} if "cache_dir" in signature(list_images).parameters else {}
     return list_images(settings.dataset_dir, **options)
-
-
-def model_identity(model: Model) -> dict[str, str]:
-    """For a run's record: hashes of all that decides the model's predictions."""
-    parts = {name: own.definition for name in AFTER_THE_NETWORK if (own := getattr(model, name))}
-    parts |= {"preprocessing": model.preprocessing.model_dump(), "network_def": model.classifier.definition()}
-    return {"weights": weights_hash(model.classifier.state_dict())} | {
-        name: fingerprint(part) for name, part in parts.items()
-    }

@@ -1,6 +1,6 @@
 """The classifier bundles' `train`: fit, score on the test split, and leave a complete bundle."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -29,18 +29,16 @@ from ..data.policy import TablePolicy
 from ..data.records import left_out_notes, write_skipped, write_splits
 from ..metrics.estimates import Scoring
 from ..metrics.predictions import Provenance
-from ..metrics.scores import METRICS
 from ..metrics.settings import MetricSettings
-from ..reporting.classes import mixed_class_notes, task_facts
 from ..reporting.console import headline
 from ..reporting.evaluation import EVALUATION_FILES, write_evaluation
-from ..reporting.facts import fit_notes, label_facts, provenance_notes, size_of, training_facts
-from ..reporting.wording import number, with_interval
+from ..reporting.facts import CARD_METRICS, card_cells, label_facts, size_of, task_facts, training_facts
+from ..reporting.notes import fit_notes, mixed_class_notes, provenance_notes
+from ..reporting.wording import number
 from ..transforms.augmentation import augmentation_in
 from .datasets import DataSettings, require_unit
 from .leakage import RECORDS, load_splits, write_records
 
-_CARD_METRICS = ("auroc", "auprc", "ece", "nll", "qwk")
 _FOR_FINE_TUNING = {"train#preprocessing": NO_TRANSFORMS, "train#inferer": SIMPLE_INFERER}
 Scores = dict[str, dict[str, dict[str, str]]]
 
@@ -80,7 +78,7 @@ class ClassifierTrainer:
             training, test = images.split("train"), images.split("test")
             learner = learner_for(backbones, training, settings, components)
             fit = learner.fit(seed=settings.seed)
-            model = _model(fit, task, dataset, images, backbones, settings)
+            model = _model(fit, learner, dataset, images, backbones, settings)
             notes = (*dataset.notes, *model.notes, *write_skipped(folder, [images.manifest]))
             notes += tuple(mixed_class_notes([dataset], task.unit))
             scores = _held_out_scores(fit, training.manifest, Units.of(training.manifest, task.unit))
@@ -107,20 +105,20 @@ class ClassifierTrainer:
 
 
 def _model(
-    fit: Fit, task: Task, dataset: Manifest, images: ImageSet, backbones: Backbones, settings: TrainingSettings
+    fit: Fit, learner: Learner, dataset: Manifest, images: ImageSet, backbones: Backbones, settings: TrainingSettings
 ) -> Model:
     training, test = images.manifest.split("train"), images.manifest.split("test")
     return Model(
         classifier=fit.classifier,
         labels=dataset.labels,
         preprocessing=backbones.preprocessing,
-        unit=task.unit,
+        unit=learner.task.unit,
         table_policy=settings.part(TablePolicy).model_dump(exclude={"skip_unreadable"}),
         training_fingerprint=dataset.split("train").fingerprint(),
         pretrained_on=backbones.pretrained_on,
         facts=label_facts(dataset.labels, settings)
-        | task_facts(task, dataset)
-        | training_facts(training, backbones, settings, settings.seed)
+        | task_facts(learner.task, dataset)
+        | training_facts(training, backbones, settings, settings.seed, learner.auxiliary)
         | ({"Left out": " ".join(left_out)} if (left_out := left_out_notes(images.manifest)) else {}),
         notes=(*fit_notes(fit, training), *provenance_notes(backbones.pretrained_on, [test])),
     )
@@ -174,22 +172,10 @@ def config_record(settings: RunSettings) -> dict[str, Any]:
     return config.record(_FOR_FINE_TUNING | ({"network_def": None} if has_own_network(config) else {}))
 
 
-def card_cells(
-    metrics: pd.DataFrame, shown: Callable[[Mapping[Any, Any]], str] = with_interval
-) -> dict[str, dict[str, str]]:
-    """The model card's table, from that of `metrics.csv`. A cell is empty where a label has no such metric."""
-    rows = metrics[metrics["metric"].isin(_CARD_METRICS)]
-    titles = {name: METRICS[name].title for name in rows["metric"]}
-    cells = {label: dict.fromkeys(titles.values(), "") for label in rows["label"]}
-    for row in rows.to_dict("records"):
-        cells[row["label"]][titles[row["metric"]]] = shown(row)
-    return cells
-
-
 def _held_out_scores(fit: Fit, training: Manifest, units: Units | None) -> Scores:
     if fit.held_out.isnan().all():
         return {}
-    scoring = Scoring(MetricSettings(bootstrap_resamples=20), _CARD_METRICS, summaries=())
+    scoring = Scoring(MetricSettings(bootstrap_resamples=20), CARD_METRICS, summaries=())
     metrics = pd.DataFrame(scoring.rows(held_out_result(fit.held_out, fit.classifier.readout, training, units)))
     caption = "On held-out training patients. Tuning and calibration used these too, which biases them optimistically:"
     return {caption: card_cells(metrics, lambda row: number(row["value"]))}

@@ -8,6 +8,7 @@ import pandas as pd
 from pydantic import model_validator
 
 from ..classifier.features import extract_features
+from ..classifier.storage import model_identity
 from ..core.distributed import say, select_device
 from ..core.runs import claiming_output
 from ..core.settings import RunSettings, UserPath
@@ -17,11 +18,10 @@ from ..engines.trainer import run_as_one_step
 from ..metrics.estimates import MEAN
 from ..metrics.predictions import Provenance
 from ..reporting.evaluation import write_table
-from ..reporting.facts import new_site_note, provenance_notes
+from ..reporting.notes import new_site_note, provenance_notes
 from ..workflows.datasets import load_for_scoring, require_labelled
 from ..workflows.evaluate import main_scores, stored_model
 from ..workflows.leakage import is_own, require_scorable, unseen_images
-from ..workflows.predict import model_identity
 from .baselines import baselines, with_mean_controls
 from .experiment import Experiment, ExperimentSettings
 from .model import TITLE, ZeroShotClassifier, ZeroShotModel

@@ -19,7 +19,10 @@ from ..data.records import write_skipped, write_splits
 from ..engines.trainer import run_as_one_step
 from ..metrics.predictions import Provenance
 from ..reporting.evaluation import write_table
-from ..reporting.facts import label_notes, provenance_notes, training_facts
+from ..reporting.facts import (
+    training_facts,
+)
+from ..reporting.notes import label_notes, provenance_notes
 from ..workflows.leakage import load_splits
 from ..workflows.train import config_record
 from .baselines import Methods, ablations, baselines, ceiling

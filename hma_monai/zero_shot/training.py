@@ -9,9 +9,11 @@ from ..core import stored
 from ..core.distributed import say
 from ..core.errors import InputError
 from ..data.policy import TablePolicy
-from ..reporting.facts import size_of
+from ..reporting.facts import (
+    card_cells,
+    size_of,
+)
 from ..workflows.leakage import RECORDS, write_records
-from ..workflows.train import card_cells
 from .experiment import Experiment, ExperimentSettings
 from .model import ZeroShotModel
 from .task import Task, TaskSettings, teaching_rows

@@ -196,6 +196,7 @@ def test_a_killed_run_resumes_bit_for_bit(run_chest, chest_phantoms, backbone, t
     assert (resumed / "predictions.csv").read_text() == (whole / "predictions.csv").read_text()
     ours, theirs = (load_model(folder).classifier for folder in (resumed, whole))
     assert weights_hash(ours.state_dict()) == weights_hash(theirs.state_dict()) and ours.encoders[0].masks
+    assert "Edema" in load_model(resumed).facts["Fine-tuning"]  # an auxiliary target
     first, second = sorted((resumed / "fine_tuning").iterdir())
     assert {path.name for path in second.iterdir()} == {"log.jsonl", "tensorboard"}
     log = [json.loads(line) for line in (first / "log.jsonl").read_text().splitlines()]

@@ -367,6 +367,15 @@ def test_a_label_may_abstain_while_others_are_decided():
     assert outputs_to_show(case) == [outputs[3]]
 
 
+def test_a_result_in_words_claims_no_more_than_its_figures():
+    from hma_monai.export.dicom.case import Output
+
+    sure = Output("Edema", "Edema", 0.9997, 0.72, True, "positive", None, "")
+    assert sure.describe() == "Edema: positive (probability above 0.999, threshold 0.72)"
+    at_odds_with_its_set = sure._replace(probability=0.6, positive=False)
+    assert at_odds_with_its_set.describe() == "Edema: negative, unsure (probability 0.6, threshold 0.72)"
+
+
 @needs_dciodvfy
 def test_a_fundus_photograph_has_a_capture_of_its_grade(fundus_phantoms, tiny_backbone, film, infer, tmp_path):
     keys = dict(backbone=tiny_backbone(modality="fundus", attention="softmax"), labels="grade", report=False)

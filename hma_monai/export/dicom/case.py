@@ -12,6 +12,7 @@ from ... import __version__
 from ...data.class_labels import split_name
 from ...data.images.headers import MANUFACTURER
 from ...metrics.predictions import Unit
+from ...reporting.wording import probability
 from .source import UTF_8, Source
 
 RESEARCH_ONLY = "RESEARCH ONLY. Not a medical device, and not for diagnosis or treatment."
@@ -61,9 +62,9 @@ class Output(NamedTuple):
         if self.probability is None:
             return f"{self.name}: not learned"
         call = "positive" if self.positive else "negative"
-        figures = f"probability {self.probability:.3g}"
-        figures += "" if self.threshold is None else f", threshold {self.threshold:.3g}"
-        unsure = ", unsure" if self.conformal_set == "either" else ""
+        figures = f"probability {probability(self.probability)}"
+        figures += "" if self.threshold is None else f", threshold {probability(self.threshold)}"
+        unsure = "" if self.conformal_set == call else ", unsure"
         if self.positive and self.name != self.label:
             return f"{self.label}: {split_name(self.name)[1]}{unsure} ({figures})"
         return f"{self.name}: {call}{unsure} ({figures})"
