@@ -1,12 +1,11 @@
-"""Which images are copies of others: the same picture, perhaps in another format, size or contrast."""
+"""Which images are copies of others: the same picture, perhaps in another format, size, contrast or orientation."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from .cache import Pixels
 from .images.reader import UnreadableImage
-from .images.signature import FREQUENCIES, SIGNATURE, file_signature, is_blank
+from .images.signature import FREQUENCIES, SIGNATURE, file_signature, is_blank, orientations
 from .workers import map_files
 
 COPY_DISTANCE = 0.04
@@ -18,13 +17,8 @@ _CANDIDATES, _SLACK = 4, 3
 _QUERIES_AT_ONCE = 1024
 
 
-def signatures(pixels: Pixels) -> np.ndarray:
-    """float16 (images, 256). They are of the files' pictures, so they compare across sizes and preprocessings."""
-    return pixels.signatures()
-
-
 def file_signatures(paths: Sequence[str]) -> tuple[np.ndarray, dict[int, str]]:
-    """`signatures` without a cache, and the position of each unreadable file with the reason. Its row is zeros."""
+    """float16 (files, 256), and the position of each unreadable file with the reason. Its row is zeros."""
     found, reasons = np.zeros(len(paths), SIGNATURE), {}
     for row, result in enumerate(map_files(file_signature, paths, "Checking images")):
         if isinstance(result, UnreadableImage):
@@ -51,21 +45,23 @@ def find_copies(queries: np.ndarray, references: np.ndarray) -> np.ndarray:
     asked = np.flatnonzero(~is_blank(queries))
     for start in range(0, len(asked), _QUERIES_AT_ONCE):
         rows = asked[start : start + _QUERIES_AT_ONCE]
-        _, near = tree.query(queries[rows, :_SEARCHED], _CANDIDATES, _SLACK, distance_upper_bound=_RADIUS)
-        query, rank = np.nonzero(near < tree.n)
-        apart = np.full(near.shape, np.inf)
-        apart[query, rank] = distances(queries[rows[query]], references[distinct[near[query, rank]]])
-        copies = apart.min(axis=1) <= COPY_DISTANCE
-        found[rows[copies]] = distinct[near[copies, apart[copies].argmin(axis=1)]]
+        for turned in orientations(queries[rows]):
+            _, near = tree.query(turned[:, :_SEARCHED], _CANDIDATES, _SLACK, distance_upper_bound=_RADIUS)
+            query, rank = np.nonzero((near < tree.n) & (found[rows, None] < 0))
+            apart = np.full(near.shape, np.inf)
+            apart[query, rank] = distances(turned[query], references[distinct[near[query, rank]]])
+            copies = apart.min(axis=1) <= COPY_DISTANCE
+            found[rows[copies]] = distinct[near[copies, apart[copies].argmin(axis=1)]]
     return found
 
 
 def distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Row by row: the difference between two pictures that resizing does not explain, as a share of their detail.
 
-    Resizing blurs, which takes from each coefficient in proportion to its frequency squared.
+    Resizing blurs, which takes from each coefficient in proportion to its frequency squared. A NaN in `first`
+    counts as no difference.
     """
-    first, second = first.astype(np.float32), second.astype(np.float32)
+    first, second = np.where(np.isnan(first), second, first).astype(np.float32), second.astype(np.float32)
     mean, difference = (first + second) / 2, first - second
     gain = _unit(mean)
     blur = _unit(_without(mean * FREQUENCIES**2, gain))

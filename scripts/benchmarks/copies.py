@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-from PIL import Image
+from PIL import Image, ImageOps
 
 from hma_monai.data.copies import distances, file_signatures, find_copies
 from hma_monai.data.datasets import load_manifest
 from hma_monai.data.images.reader import read_picture
-from hma_monai.data.images.signature import signature
+from hma_monai.data.images.signature import orientations, signature
 
 
 def jpeg(picture: Image.Image, quality: int) -> Image.Image:
@@ -31,17 +31,21 @@ ALTERATIONS: dict[str, Callable[[Image.Image], Image.Image]] = {
     "64 px, PNG": lambda picture: shrunk(picture, 64),
     "less contrast": lambda picture: picture.point(lambda level: round(20 + 0.7 * level)),
     "224², nearest": lambda picture: picture.resize((224, 224), Image.Resampling.NEAREST),
+    "mirrored negative, JPEG 90": lambda picture: jpeg(ImageOps.invert(ImageOps.mirror(picture)), 90),
+    "quarter turn, JPEG 90": lambda picture: jpeg(picture.transpose(Image.Transpose.ROTATE_90), 90),
 }
 
 
 def nearest(signatures: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each image's distance from the most similar other one, and that one's row."""
-    values = signatures.astype(np.float32)
-    similarity = values @ values.T
-    np.fill_diagonal(similarity, -1)
-    others = similarity.argpartition(-8, axis=1)[:, -8:].T
-    apart = np.stack([distances(signatures, signatures[rows]) for rows in others])
-    return apart.min(axis=0), others[apart.argmin(axis=0), np.arange(len(values))]
+    """Each image's distance from the most similar other one in any orientation, and that one's row."""
+    values, apart, others = signatures.astype(np.float32), [], []
+    for turned in orientations(values):
+        similarity = np.nan_to_num(turned) @ values.T
+        np.fill_diagonal(similarity, -1)
+        for rows in similarity.argpartition(-8, axis=1)[:, -8:].T:
+            apart.append(distances(turned, values[rows]))
+            others.append(rows)
+    return np.min(apart, axis=0), np.array(others)[np.argmin(apart, axis=0), np.arange(len(values))]
 
 
 def copies(*folders: str, altered: int = 200) -> None:
@@ -67,6 +71,7 @@ def copies(*folders: str, altered: int = 200) -> None:
             column[f"nearest pair, {name}"] = f"{apart[chosen].min(initial=np.inf):.3f}"
         for name, signatures in zip(ALTERATIONS, changed.swapaxes(0, 1), strict=True):
             found = find_copies(signatures, everything) == start + rows
-            column[name] = f"{found.mean():.1%} ({distances(signatures, own[rows]).max():.3f})"
+            least = np.min([distances(turned, own[rows]) for turned in orientations(signatures)], axis=0)
+            column[name] = f"{found.mean():.1%} ({least.max():.3f})"
         table[manifest.name], start = column, start + len(own)
     print(pd.DataFrame(table).to_string())

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 
-from hma_monai.data.copies import find_copies, signatures
+from hma_monai.data.copies import find_copies
 from hma_monai.data.datasets import load_manifest
 from hma_monai.data.drawing import draw_chest
 from hma_monai.transforms.pipeline import Pipeline, cached_pixels
@@ -44,7 +44,7 @@ def measure(folder: Path, cache_dir: Path) -> None:
         with shown("  pixel cache"):
             manifest, pixels = cached_pixels(manifest, Pipeline(), SIDE, cache_dir)
         with shown("  copies of training images"):
-            test, training = (signatures(pixels.select(manifest.splits == split)) for split in ("test", "train"))
+            test, training = (pixels.select(manifest.splits == split).signatures() for split in ("test", "train"))
             found = find_copies(test, training)
     print(f"  peak memory {peak_megabytes():,.0f} MB, of which {peak_megabytes() - before:,.0f} MB after the imports")
     known = {row.tobytes() for row in training}

@@ -8,12 +8,12 @@ import pytest
 from benchmarks.copies import jpeg, nearest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from scipy.ndimage import gaussian_filter
 
 from hma_monai.data import copies
 from hma_monai.data.cache import PixelStore
-from hma_monai.data.copies import COPY_DISTANCE, file_signatures, find_copies, signatures
+from hma_monai.data.copies import COPY_DISTANCE, file_signatures, find_copies
 from hma_monai.data.images.reader import read_picture
 from hma_monai.data.images.signature import SIGNATURE, is_blank, signature
 
@@ -44,6 +44,12 @@ def test_a_copy_of_any_size_is_traced_to_its_original_and_no_other_picture_is(se
     assert find_copies(signed([copy]), REFERENCES).tolist() == [seed if seed < 50 else -1]
 
 
+@pytest.mark.parametrize("turn", Image.Transpose)
+def test_a_mirrored_turned_or_inverted_copy_is_found(turn):
+    turned = [clouds(seed).transpose(turn) for seed in (7, 70)]
+    assert find_copies(signed([*turned, *map(ImageOps.invert, turned)]), REFERENCES).tolist() == [7, -1, 7, -1]
+
+
 def test_files_in_other_formats(tmp_path):
     file = pydicom.Dataset()
     file.SOPClassUID = pydicom.uid.ComputedRadiographyImageStorage
@@ -54,7 +60,7 @@ def test_files_in_other_formats(tmp_path):
     clouds(4).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(tmp_path / "mirrored.png")
     names = ["IM1", "large.jpg", "absent.png", "colour.png", "mirrored.png"]
     found, reasons = file_signatures([str(tmp_path / name) for name in names])
-    assert find_copies(found, REFERENCES).tolist() == [1, 2, -1, 3, -1]
+    assert find_copies(found, REFERENCES).tolist() == [1, 2, -1, 3, 4]
     assert reasons == {2: "No such file or directory"}
 
 
@@ -69,7 +75,7 @@ def test_cached_signatures_do_not_depend_on_size_or_preprocessing(tmp_path, monk
     for seed, path in enumerate(paths):
         clouds(seed, (1033, 577)).save(path)
     pixels, _ = PixelStore(tmp_path, "a", (1, size, size), prepare).fetch(paths)
-    np.save(tmp_path / "record.npy", signatures(pixels.select([3, 0, 2])))
+    np.save(tmp_path / "record.npy", pixels.select([3, 0, 2]).signatures())
     assert find_copies(np.load(tmp_path / "record.npy"), REFERENCES).tolist() == [3, 0, 2]
 
 

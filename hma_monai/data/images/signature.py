@@ -1,5 +1,8 @@
 """A picture in 512 bytes that survive re-encoding and resizing: the lowest frequencies of its cosine transform."""
 
+from collections.abc import Iterator
+from itertools import product
+
 import numpy as np
 from PIL import Image
 
@@ -19,6 +22,7 @@ _squares = np.add.outer(_steps**2, _steps**2).ravel()
 _LOWEST = _squares.argsort(kind="stable")[1 : 1 + SIGNATURE.shape[0]]  # the first is the mean
 FREQUENCIES = np.sqrt(_squares[_LOWEST] / _squares[_LOWEST[-1]]).astype(np.float32)
 """Of each coefficient, as a share of the highest."""
+_DOWN, _ACROSS = np.divmod(_LOWEST, _SIDE)
 
 
 def signature(picture: Image.Image) -> np.ndarray:
@@ -38,6 +42,18 @@ def file_signature(path: str) -> np.ndarray:
 def is_blank(signatures: np.ndarray) -> np.ndarray:
     """For one signature, or for each row."""
     return np.asarray(~signatures.any(axis=-1))
+
+
+def orientations(signatures: np.ndarray) -> Iterator[np.ndarray]:
+    """The rows as they are, and then as they would be for each mirror image, quarter turn and negative of the pictures.
+
+    Mirroring negates the odd frequencies along one axis, and transposing swaps the axes. Two of the highest
+    frequencies are then not known, and are NaN.
+    """
+    partners = _ACROSS[:, None] * _SIDE + _DOWN[:, None] == _LOWEST
+    for rows in (signatures, np.where(partners.any(1), signatures[:, partners.argmax(1)], np.nan)):
+        for sign, vertical, horizontal in product((1, -1), repeat=3):
+            yield rows * (sign * vertical**_DOWN * horizontal**_ACROSS).astype(rows.dtype)
 
 
 def _thumbnail(picture: Image.Image) -> np.ndarray:
