@@ -74,3 +74,16 @@ def test_the_grade_is_also_a_class(read):
 def test_an_empty_list_of_findings_is_healthy_unless_others_say_so(read, last, blank):
     manifest = read("findings", ["edema|Mass", "", last]).with_labels(["Edema"])
     np.testing.assert_array_equal(manifest.targets[:, 0], [1, blank, 0])
+
+
+@pytest.mark.parametrize("separator", ["|", "; ", ", "])
+def test_findings_with_any_separator(read, separator):
+    cells = [f"edema{separator}Mass", "Goitre", f"Goitre{separator}stent", "opacity, left"]
+    manifest = read("findings", [f'"{cell}"' for cell in cells])
+    assert manifest.labels == ("Edema", "Goitre", "Mass", "opacity, left", "stent")
+    assert manifest.targets.tolist() == [[1, 0, 1, 0, 0], [0, 1, 0, 0, 0], [0, 1, 0, 0, 1], [0, 0, 0, 1, 0]]
+
+
+def test_a_comma_within_a_class_name(read):
+    classes = ["Pneumonia, viral", "Pneumonia, bacterial", "normal"]
+    assert read("diagnosis", [f'"{name}"' for name in classes]).classes["diagnosis"].tolist() == classes

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from ..names import CHEXPERT_LABELS, GRADE, NIH_LABELS, SPLIT_WORDS, plain, usual_name
+from ..names import CHEXPERT_LABELS, GRADE, NIH_LABELS, SPLIT_WORDS, label_key, plain, usual_name
 from . import cells
 from .layouts import LAYOUTS, OWN, Layout, Roles
 from .table import Column, Table
@@ -246,8 +246,14 @@ def _role_by_cells(column: Column, plan: Plan, settled: set[str]) -> tuple[str, 
         if lacks("findings") and any("|" in text or text.startswith("[") for text in filled):
             return "findings", ""
         if len(filled) <= MOST_CLASSES:
-            return "classes", ""
+            return "findings" if lacks("findings") and _combines_findings(filled) else "classes", ""
     return "ignore", ""
+
+
+def _combines_findings(texts: list[str]) -> bool:
+    """Whether some cell lists several of the others, or of the public data sets' labels, as "Edema, Mass" does."""
+    known = set(map(label_key, (*texts, *CHEXPERT_LABELS, *NIH_LABELS)))
+    return any(len(known & set(map(label_key, re.split("[,;]", text)))) > 1 for text in texts)
 
 
 def _may_name_patients(column: Column) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ...core.errors import InputError
-from ..names import GRADE, REFERABLE, label_key, means_healthy
+from ..names import CHEXPERT_LABELS, GRADE, NIH_LABELS, REFERABLE, label_key, means_healthy, usual_name
 from ..policy import TablePolicy
 from .cells import IGNORED, MINUS_ONE, UNCERTAIN
 from .layouts import Layout
@@ -54,7 +54,7 @@ def spread_findings(rows: Rows, layout: Layout, notes: list[str]) -> set[str]:
     if rows.findings is None:
         return set()
     codes, lists = pd.factorize(rows.findings, use_na_sentinel=False)
-    lists = [each if isinstance(each, frozenset) else None for each in lists]
+    lists = _split_at_commas([each if isinstance(each, frozenset) else None for each in lists])
     spellings = sorted({name for each in lists for name in each or ()})
     healthy = [name for name in spellings if means_healthy(name) or name.lower() == "none"]
     names = {label_key(name): name for name in reversed(spellings) if name not in healthy}
@@ -74,6 +74,15 @@ def spread_findings(rows: Rows, layout: Layout, notes: list[str]) -> set[str]:
     made = {columns.get(key, name): table[place_of[key]][codes] for key, name in names.items()}
     rows.labels, rows.findings = made | rows.labels, None
     return made.keys() - columns.values()
+
+
+def _split_at_commas(lists: list[frozenset[str] | None]) -> list[frozenset[str] | None]:
+    """A comma separates findings in "Edema, Mass", but not in "opacity, left", if neither part is known on its own."""
+    names = {name for each in lists for name in each or ()}
+    known = set(map(label_key, (*names, *CHEXPERT_LABELS, *NIH_LABELS)))
+    parts = {name: [usual_name(part) for part in name.split(",") if part.strip()] for name in names}
+    parts |= {name: [name] for name in names if known.isdisjoint(map(label_key, parts[name]))}
+    return [each and frozenset(part for name in each for part in parts[name]) for each in lists]
 
 
 def combine_rows(rows: Rows, names: set[str], image: np.ndarray, notes: list[str]) -> None:
