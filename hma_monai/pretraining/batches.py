@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -70,58 +71,68 @@ class Batch:
         return ForwardMasks(self.head_scale, self.branch_scale.movedim(0, -1).contiguous())
 
     def split(self, size: int) -> Iterator["Batch"]:
-        for start in range(0, len(self), size):
-            rows = slice(start, start + size)
-            yield Batch(
-                self.images[rows],
-                self.views.select(rows),
-                self.head_scale,
-                self.branch_scale[rows],
-                self.view_seeds[rows],
-            )
+        for rows in (slice(start, start + size) for start in range(0, len(self), size)):
+            views, branches = self.views.select(rows), self.branch_scale[rows]
+            yield Batch(self.images[rows], views, self.head_scale, branches, self.view_seeds[rows])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(
-            change(self.images),
-            self.views.map(change),
-            change(self.head_scale),
-            change(self.branch_scale),
-            self.view_seeds,
-        )
+        images, heads, branches = map(change, (self.images, self.head_scale, self.branch_scale))
+        return Batch(images, self.views.map(change), heads, branches, self.view_seeds)
+
+
+class Epochs:
+    """Each epoch's order of images and, for a network of this `shape`, its head masks."""
+
+    def __init__(self, schedule: Schedule, recipe: MaskRecipe, shape: Architecture | None, seed: int) -> None:
+        self.schedule, self.recipe, self.shape, self.seed = schedule, recipe, shape, seed
+        self._order = lru_cache(maxsize=2)(lambda epoch: Stream.ORDER.rng(seed, epoch).permutation(schedule.images))
+        self._masks = lru_cache(maxsize=4)(self._draw_masks)
+
+    def rows(self, step: int) -> np.ndarray:
+        """The images of the whole batch."""
+        (epoch, position), size = divmod(step, self.schedule.steps_per_epoch), self.schedule.batch_size
+        return self._order(epoch)[position * size : (position + 1) * size]
+
+    def head_scale(self, step: int) -> Tensor:
+        assert self.shape is not None
+        epoch, position = divmod(step, self.schedule.steps_per_epoch)
+        return head_scale(self.shape, self._masks(epoch)[position])
+
+    def mask_facts(self, epoch: int) -> dict[str, Any]:
+        """What the log says of an epoch's masks; nothing without HMA."""
+        if self.shape is None or self.shape.attention != "hma":
+            return {}
+        masked = [head for step in self._masks(epoch) for mask in step for head in mask]
+        counts = [masked.count(head) for head in range(self.shape.heads)]
+        return {"mask_probability": self._probability(epoch), "masks_per_head": counts}
+
+    def _probability(self, epoch: int) -> float:
+        return self.recipe.mask_probability_in(epoch, self.schedule.recipe.epochs)
+
+    def _draw_masks(self, epoch: int) -> list[list[Mask]]:
+        assert self.shape is not None
+        rng, steps = Stream.MASKS.rng(self.seed, epoch), self.schedule.steps_per_epoch
+        return draw_masks(rng, self.shape, self._probability(epoch), steps, self.recipe.mask_cap)
 
 
 class StepBatches:
     """`batches[step]` is this rank's part of that step."""
 
     def __init__(self, pixels: Pixels, settings: Draws, schedule: Schedule, group_size: int, seed: int) -> None:
-        self.pixels, self.settings, self.schedule = pixels, settings, schedule
-        self.group_size, self.seed = group_size, seed
-        self.mine = my_share(schedule.batch_size, self.group_size)
-        self.order = lru_cache(maxsize=2)(self._shuffle)
-        self.masks = lru_cache(maxsize=4)(self._draw_masks)
+        self.pixels, self.settings, self.group_size, self.seed = pixels, settings, group_size, seed
+        self.mine = my_share(schedule.batch_size, group_size)
+        self.epochs = Epochs(schedule, settings, settings, seed)
 
     def __getitem__(self, step: int) -> Batch:
-        settings, size, side = self.settings, self.schedule.batch_size, self.pixels.shape[-1]
-        epoch, position = divmod(step, self.schedule.steps_per_epoch)
-        rows, mine = self.order(epoch)[position * size : (position + 1) * size], self.mine
+        settings, rows, mine = self.settings, self.epochs.rows(step), self.mine
+        size, side = len(rows), self.pixels.shape[-1]
         views = settings.draw_views(Stream.VIEWS.rng(self.seed, step), self.pixels.aspects[rows], side, side)
         branches = settings.draw_branches(Stream.DROP_PATH.rng(self.seed, step), size, settings.depth, settings.views)
         seeds = Stream.AUGMENTATION.rng(self.seed, step).integers(2**31, size=(size, settings.views))
         return Batch(
             images=self.pixels[rows[mine]],
             views=views.select(mine),
-            head_scale=head_scale(settings, self.masks(epoch)[position]),
+            head_scale=self.epochs.head_scale(step),
             branch_scale=branches[mine],
             view_seeds=torch.from_numpy(seeds[mine]),
         )
-
-    def _shuffle(self, epoch: int) -> np.ndarray:
-        return Stream.ORDER.rng(self.seed, epoch).permutation(len(self.pixels))
-
-    def _draw_masks(self, epoch: int) -> list[list[Mask]]:
-        settings = self.settings
-        rng, probability = (
-            Stream.MASKS.rng(self.seed, epoch),
-            settings.mask_probability_in(epoch, self.schedule.recipe.epochs),
-        )
-        return draw_masks(rng, settings, probability, self.schedule.steps_per_epoch, settings.mask_cap)

@@ -57,9 +57,8 @@ class MultiCropInferer(Inferer):
         for stack in inputs:
             if views := len(stack):
                 scale = None if masks.branch_scale is None else masks.branch_scale.narrow(2, first, views).flatten(2)
-                outputs.append(
-                    network(stack.flatten(0, 1), ForwardMasks(masks.head_scale, scale)).unflatten(0, (views, -1))
-                )
+                output = network(stack.flatten(0, 1), ForwardMasks(masks.head_scale, scale))
+                outputs.append(output.unflatten(0, (views, -1)))
                 first += views
         return torch.cat(outputs)
 
@@ -67,13 +66,7 @@ class MultiCropInferer(Inferer):
 class Dino(nn.Module):
     centre: Tensor
 
-    def __init__(
-        self,
-        backbone: Encoder,
-        inferer: MultiCropInferer,
-        settings: DinoSettings,
-        group_size: int,
-    ) -> None:
+    def __init__(self, backbone: Encoder, inferer: MultiCropInferer, settings: DinoSettings, group_size: int) -> None:
         super().__init__()
         self.inferer = inferer
         self.teacher_temperature, self.student_temperature = settings.teacher_temperature, settings.student_temperature

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from typing import Any
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
@@ -30,14 +29,6 @@ class MaskRecipe(Settings):
             start = max(0.5, _THESIS_DECAY * epochs)
             decay = start / epochs
         return max(start - epoch * (decay if self.mask_decay is None else self.mask_decay), 0.0)
-
-    def mask_facts(self, masks: list[list[Mask]], heads: int, epoch: int, epochs: int) -> dict[str, Any]:
-        """What the log says of an epoch's `masks`."""
-        masked = [head for step in masks for mask in step for head in mask]
-        return {
-            "mask_probability": self.mask_probability_in(epoch, epochs),
-            "masks_per_head": [masked.count(head) for head in range(heads)],
-        }
 
 
 def draw_masks(

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..engines.gradients import Gradients
 from .schedules import Schedule
 
 _POSITIONS = (".pos_embed", ".position_embeddings", ".position_embedding.weight")
@@ -27,8 +29,22 @@ class DinoOptimiser:
         self.adamw = torch.optim.AdamW([{"params": members} for members in groups.values()], fused=True)
         self.kinds = list(groups)
 
-    def prepare(self, step: int) -> Tensor:
-        """Clip the gradients and set the step's rates, without waiting for the device. Returns their norm before."""
+    def step(self, gradients: Gradients, step: int) -> Tensor:
+        """Apply the gradients, without waiting for the device. Returns their norm before clipping."""
+        return gradients.apply(self.adamw, lambda: self._prepare(step))
+
+    def checkpoint(self, gradients: Gradients) -> dict[str, Any]:
+        precision, loss_scale = gradients.execution.precision, gradients.scaler.state_dict()
+        return {"optimiser": self.adamw.state_dict(), "precision": precision, "loss_scale": loss_scale}
+
+    def restore(self, gradients: Gradients, checkpoint: Mapping[str, Any]) -> None:
+        if checkpoint.get("loss_scale"):
+            gradients.scaler.load_state_dict(checkpoint["loss_scale"])
+        if checkpoint["optimiser"]:
+            self.adamw.load_state_dict(checkpoint["optimiser"])
+
+    def _prepare(self, step: int) -> Tensor:
+        """Clip the gradients and set the step's rates."""
         gradients = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
         norms = torch.stack(torch._foreach_norm(gradients))
         torch._foreach_mul_(gradients, (self.schedule.recipe.clip_norm / (norms + 1e-6)).clamp(max=1).unbind())

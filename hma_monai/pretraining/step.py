@@ -52,7 +52,7 @@ class DinoStep:
 
         means = sum_over_ranks(self.gradients.gather(backpropagate))
         whole = Outcome(*means.split([1, 1, 1, *2 * [len(self.dino.centre)]]))
-        gradient_norm = self.gradients.apply(self.optimiser.adamw, lambda: self.optimiser.prepare(step))
+        gradient_norm = self.optimiser.step(self.gradients, step)
         self.dino.follow_student(self.schedule.teacher_momentum(step), whole.teacher_logits)
         statistics = [whole.loss, whole.teacher_entropy, entropy(whole.teacher_probabilities), gradient_norm]
         return torch.hstack([*statistics, whole.contrast_loss] if self.dino.contrast_weight else statistics)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +26,14 @@ from ..engines.execution import (
 from ..engines.gradients import Gradients
 from ..networks.architecture import Architecture
 from ..networks.encoder import Encoder
-from ..networks.masks import NO_MASKS, ForwardMasks, head_scale
+from ..networks.masks import NO_MASKS, ForwardMasks
 from ..networks.precision import Arithmetic, Precision
 from ..networks.state_dicts import load_strictly
 from ..transforms.affine import AffineRecipe, affine_views
 from ..transforms.augmentation import Augmentation
 from ..transforms.filters import as_float
-from .batches import DropPath, Stream
-from .mask_schedule import Mask, MaskRecipe, draw_masks
+from .batches import DropPath, Epochs, Stream
+from .mask_schedule import MaskRecipe
 from .optimiser import DinoOptimiser
 from .schedules import Schedule
 
@@ -153,8 +152,7 @@ class SupervisedStep:
         require_a_group_for_each_rank(schedule.batch_size, network.group_size, "norm_group")
         self.network, self.supervision, self.recipe = network, supervision, recipe
         self.schedule, self.seed, self.mine = schedule, seed, my_share(schedule.batch_size, network.group_size)
-        self.masks = lru_cache(maxsize=4)(self._draw_masks)
-        self._order = lru_cache(maxsize=2)(lambda epoch: Stream.ORDER.rng(seed, epoch).permutation(schedule.images))
+        self.epochs = Epochs(schedule, recipe, supervision.masked, seed)
         shares = layer_shares(network.backbone, recipe)
         self._frozen = [parameter for parameter, share in shares.items() if parameter.requires_grad and not share]
         for parameter in self._frozen:
@@ -178,16 +176,13 @@ class SupervisedStep:
         self._compiled = execution.compiled(self.network)
 
     def batch(self, step: int) -> SupervisedBatch:
-        size, mine, shape = self.schedule.batch_size, self.mine, self.supervision.masked
-        epoch, position = divmod(step, self.schedule.steps_per_epoch)
-        rows = self._order(epoch)[position * size : (position + 1) * size]
+        size, mine, rows = self.schedule.batch_size, self.mine, self.epochs.rows(step)
         maps, gamma = self.recipe.draw_affine(Stream.VIEWS.rng(self.seed, step), size)
         seeds = torch.from_numpy(Stream.AUGMENTATION.rng(self.seed, step).integers(2**31, size=size))
-        heads, branches = head_scale(shape, self.masks(epoch)[position]) if shape else None, None
+        heads, branches = self.epochs.head_scale(step) if self.supervision.masked else None, None
         if (vit := self.network.backbone.architecture) and self.recipe.drop_path:
-            branches = self.recipe.draw_branches(Stream.DROP_PATH.rng(self.seed, step), size, vit.depth, 1)[
-                mine, ..., 0
-            ]
+            rng = Stream.DROP_PATH.rng(self.seed, step)
+            branches = self.recipe.draw_branches(rng, size, vit.depth, 1)[mine, ..., 0]
         images = self.supervision.pixels[rows[mine]]
         return SupervisedBatch(torch.from_numpy(rows), images, maps[mine], gamma[mine], seeds[mine], heads, branches)
 
@@ -220,7 +215,7 @@ class SupervisedStep:
             return total
 
         loss = sum_over_ranks(self.gradients.gather(backpropagate))
-        return torch.stack([loss, self.gradients.apply(self.optimiser.adamw, lambda: self.optimiser.prepare(step))])
+        return torch.stack([loss, self.optimiser.step(self.gradients, step)])
 
     def release(self) -> None:
         """Leave the network as any other is: in eval mode, without gradients, and with nothing frozen."""
@@ -230,26 +225,15 @@ class SupervisedStep:
 
     def epoch_facts(self, epoch: int) -> dict[str, Any]:
         """For the log of `epoch`, counting from 0."""
-        schedule, shape = self.schedule, self.supervision.masked
-        facts = {"learning_rate": schedule.learning_rate((epoch + 1) * schedule.steps_per_epoch - 1)}
-        if shape:
-            return facts | self.recipe.mask_facts(self.masks(epoch), shape.heads, epoch, schedule.recipe.epochs)
-        return facts
+        last = (epoch + 1) * self.schedule.steps_per_epoch - 1
+        return {"learning_rate": self.schedule.learning_rate(last), **self.epochs.mask_facts(epoch)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "student": self.network.state_dict(),
-            "optimiser": self.optimiser.adamw.state_dict(),
-            "precision": self.gradients.execution.precision,
-            "loss_scale": self.gradients.scaler.state_dict(),
-        }
+        return {"student": self.network.state_dict(), **self.optimiser.checkpoint(self.gradients)}
 
     def restore(self, checkpoint: Mapping[str, Any], path: Path) -> None:
         load_strictly(self.network, checkpoint["student"], path)
-        if checkpoint["loss_scale"]:
-            self.gradients.scaler.load_state_dict(checkpoint["loss_scale"])
-        if checkpoint["optimiser"]:
-            self.optimiser.adamw.load_state_dict(checkpoint["optimiser"])
+        self.optimiser.restore(self.gradients, checkpoint)
 
     def _outputs(self, views: Tensor, masks: ForwardMasks, execution: Execution) -> Tensor:
         network, inferer = self._compiled if execution.compile else self.network, self.supervision.inferer
@@ -268,13 +252,6 @@ class SupervisedStep:
 
             with blaming("train#inferer"):
                 return inferer(views, run)
-
-    def _draw_masks(self, epoch: int) -> list[list[Mask]]:
-        shape, recipe, schedule = self.supervision.masked, self.recipe, self.schedule
-        assert shape is not None
-        probability = recipe.mask_probability_in(epoch, schedule.recipe.epochs)
-        rng = Stream.MASKS.rng(self.seed, epoch)
-        return draw_masks(rng, shape, probability, schedule.steps_per_epoch, recipe.mask_cap)
 
 
 def layer_shares(encoder: Encoder, recipe: SupervisedRecipe) -> dict[nn.Parameter, float]:

@@ -74,25 +74,21 @@ class DinoTrainer(Pretrainer):
         return self.step.gradients.execution
 
     def epoch_facts(self, means: Mapping[str, float]) -> dict[str, Any]:
-        settings, last, epoch = self.settings, self.progress.step - 1, len(self.progress.epochs) - 1
-        facts: dict[str, Any] = {
+        last = self.progress.step - 1
+        return {
             "kl": means["loss"] - means["teacher_entropy"],
             "learning_rate": self.schedule.learning_rate(last),
             "weight_decay": self.schedule.weight_decay(last),
             "teacher_momentum": self.schedule.teacher_momentum(last),
+            **self.step_batches.epochs.mask_facts(len(self.progress.epochs) - 1),
         }
-        if settings.attention == "hma":
-            facts |= settings.mask_facts(self.step_batches.masks(epoch), settings.heads, epoch, settings.epochs)
-        return facts
 
     def checkpoint(self) -> dict[str, Any]:
         return super().checkpoint() | {
             "student": self.dino.student.state_dict(),
             "teacher": self.dino.teacher.state_dict(),
             "centre": self.dino.centre,
-            "optimiser": self.step.optimiser.adamw.state_dict(),
-            "precision": self.execution.precision,
-            "loss_scale": self.step.gradients.scaler.state_dict(),
+            **self.step.optimiser.checkpoint(self.step.gradients),
         }
 
     def restore(self, checkpoint: Mapping[str, Any], path: Path) -> None:
@@ -100,9 +96,7 @@ class DinoTrainer(Pretrainer):
         load_strictly(self.dino.student, checkpoint["student"], path)
         load_strictly(self.dino.teacher, checkpoint["teacher"], path)
         self.dino.centre.copy_(checkpoint["centre"])
-        if checkpoint.get("loss_scale"):
-            self.step.gradients.scaler.load_state_dict(checkpoint["loss_scale"])
-        self.step.optimiser.adamw.load_state_dict(checkpoint["optimiser"])
+        self.step.optimiser.restore(self.step.gradients, checkpoint)
 
     def _prepare(self) -> None:
         settings, device, schedule = self.settings, self.state.device, self.schedule
