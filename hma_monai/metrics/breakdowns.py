@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import entr, ndtri
 
 from .bootstrap import TAIL, bootstrap
-from .estimates import FEW_CASES, MEAN, Scoring, Summary, interval_columns
+from .estimates import DIFFERENCE, FEW_CASES, MEAN, Scoring, Summary, difference_columns, interval_columns
 from .predictions import Predictions
 from .settings import MetricSettings
 
@@ -17,7 +17,6 @@ REFERRED_PERCENTS = (0, 10, 20, 30, 40, 50)
 REFERRAL_METRICS = ("auroc", "accuracy", "nll")
 GAP_METRICS = ("auroc", "sensitivity", "specificity")
 """Those that do not move with how common a finding is, and so can be compared between subgroups."""
-_DIFFERENCE = ("difference", "difference_low", "difference_high")
 _SMALLEST_GAP = 0.05
 UNKNOWN = "unknown"
 
@@ -41,25 +40,26 @@ def _subgroup_rows(result: Predictions, group: str, values: np.ndarray, scoring:
     known = np.setdiff1d(values, [UNKNOWN]).tolist()
     names = known + [UNKNOWN] * (UNKNOWN in values)
     parts = {name: replace(result, truth=np.where((values == name)[:, None], result.truth, np.nan)) for name in names}
-    ample = {name: {label for label in result.label_columns if _is_ample(part, label)} for name, part in parts.items()}
+    scorable = {
+        name: {label for label in result.label_columns if _has_enough_cases(part, label)}
+        for name, part in parts.items()
+    }
     # A mean of other labels in each subgroup, or of a label with one case in some, would show gaps that are not there.
-    shared = tuple(set.intersection(*[ample[name] for name in known if ample[name]] or [set()]))
+    shared = tuple(set.intersection(*[scorable[name] for name in known if scorable[name]] or [set()]))
     rows = []
     for name, part in parts.items():
-        mean = Summary(MEAN, shared if ample[name].issuperset(shared) else ())
+        mean = Summary(MEAN, shared if scorable[name].issuperset(shared) else ())
         rows += replace(scoring, summaries=(mean,)).rows(part, group=group, subgroup=name)
     reference = max(known, key=lambda name: (values == name).sum())
     theirs = {(row["label"], row["metric"]): row for row in rows if row["subgroup"] == reference}
     for row in rows:
-        row |= {"reference": reference, "comparable": False} | dict.fromkeys(_DIFFERENCE, np.nan)
-        if row["subgroup"] != reference and (other := theirs.get((row["label"], row["metric"]))):
-            difference = row["estimate"] - other["estimate"]
-            row.update(zip(_DIFFERENCE, (difference.value, *difference.interval()), strict=True))
-            row["comparable"] = min(_cases_behind(row), _cases_behind(other)) >= FEW_CASES
+        other = None if row["subgroup"] == reference else theirs.get((row["label"], row["metric"]))
+        comparable = other is not None and min(_cases_behind(row), _cases_behind(other)) >= FEW_CASES
+        row |= {"reference": reference, "comparable": comparable} | difference_columns(row, other)
     return rows
 
 
-def _is_ample(result: Predictions, label: str) -> bool:
+def _has_enough_cases(result: Predictions, label: str) -> bool:
     fitted = not np.isnan(result.logits[:, result.label_columns[label]]).all()
     return fitted and bool(result.class_sizes(label).min() >= FEW_CASES)
 
@@ -75,7 +75,7 @@ def _with_clear_gaps(table: pd.DataFrame) -> pd.DataFrame:
     Too few resamples lie that far out, so the interval is stretched as a normal one would be.
     """
     tested = table["comparable"] & table["metric"].isin(GAP_METRICS) & (table["label"] != MEAN)
-    difference, low, high = (table[name] for name in _DIFFERENCE)
+    difference, low, high = (table[name] for name in DIFFERENCE)
     margin = np.where(difference > 0, difference - low, high - difference)
     stretch = ndtri(TAIL / max(tested.sum(), 1)) / ndtri(TAIL)
     clear = tested & (difference.abs() > stretch * margin) & (difference.abs() >= _SMALLEST_GAP)

@@ -25,10 +25,8 @@ class Cases:
     """(n,): each image's row in `counts`."""
     counts: np.ndarray
     """(patients, resamples): how often each patient was drawn. Column 0 is the test set itself: all ones."""
-    threshold: float = 0.5
-    """The probability from which an image is called positive."""
-    calls: np.ndarray | None = None
-    """bool (n,): the calls, where no one threshold gives them."""
+    called: np.ndarray
+    """bool (n,): whether the image is called positive."""
     sets: np.ndarray | None = None
     """bool (n, 2): whether the conformal set holds "negative" and "positive"."""
     abstains: np.ndarray | None = None
@@ -40,12 +38,14 @@ class Cases:
         logits: np.ndarray,
         truth: np.ndarray,
         patients: np.ndarray | None = None,
-        threshold: float = 0.5,
         sets: np.ndarray | None = None,
         calls: np.ndarray | None = None,
         abstains: np.ndarray | None = None,
     ) -> Self:
-        """From one label's columns, where NaN in either marks an image that does not count."""
+        """From one label's columns, where NaN in either marks an image that does not count.
+
+        By default an image is called positive from a probability of 0.5.
+        """
         rows = np.flatnonzero(~np.isnan(logits) & ~np.isnan(truth))
         patients = np.zeros(len(logits), int) if patients is None else patients
         rows = rows[np.lexsort((patients[rows], logits[rows]))]
@@ -54,8 +54,7 @@ class Cases:
             truth=truth[rows] == 1,
             patients=patients[rows],
             counts=np.ones((patients.max(initial=0) + 1, 1)),
-            threshold=threshold,
-            calls=None if calls is None else calls[rows],
+            called=logits[rows] >= 0 if calls is None else calls[rows],
             sets=None if sets is None else sets[rows],
             abstains=None if abstains is None else abstains[rows],
         )
@@ -63,11 +62,6 @@ class Cases:
     @cached_property
     def probabilities(self) -> np.ndarray:
         return expit(self.logits)
-
-    @property
-    def called(self) -> np.ndarray:
-        """bool (n,): whether the image is called positive."""
-        return self.probabilities >= self.threshold if self.calls is None else self.calls
 
     @cached_property
     def size(self) -> np.ndarray:

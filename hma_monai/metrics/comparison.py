@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .estimates import Scoring, group_repeats
+from .estimates import Scoring, difference_columns, group_repeats
 from .predictions import Predictions
 
 
@@ -23,17 +23,11 @@ def comparison_table(backbones: Mapping[str, Sequence[Predictions]], scoring: Sc
         for name, group in zip(backbones, groups, strict=True):
             repeats = [result.select(pd.Index(result.images, dtype=object).isin(common)) for result in group]
             for row in scoring.rows(repeats[0], [scoring.estimates(result) for result in repeats], backbone=name):
-                rows.append(row | _difference(row, baseline.setdefault((row["label"], row["metric"]), row)))
+                first = baseline.setdefault((row["label"], row["metric"]), row)
+                comparable = row is not first and row["n_labels"] == first["n_labels"]  # means of as many labels
+                difference = difference_columns(row, first if comparable else None)
+                rows.append(row | {"baseline": first["backbone"]} | difference)
     return pd.DataFrame(rows)
-
-
-def _difference(row: Mapping[str, Any], baseline: Mapping[str, Any]) -> dict[str, Any]:
-    """Means of different numbers of labels have none."""
-    difference = row["estimate"] - baseline["estimate"]
-    comparable = row is not baseline and row["n_labels"] == baseline["n_labels"]
-    values = (difference.value, *difference.interval()) if comparable else (np.nan,) * 3
-    names = ("difference", "difference_low", "difference_high")
-    return {"baseline": baseline["backbone"]} | dict(zip(names, values, strict=True))
 
 
 def fold_table(results: Sequence[Predictions], scoring: Scoring) -> pd.DataFrame:

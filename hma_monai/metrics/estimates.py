@@ -16,6 +16,7 @@ from .settings import MetricSettings
 
 KEY = ["setting", "dataset", "label_fraction"]
 MEAN = "mean"
+DIFFERENCE = ("difference", "difference_low", "difference_high")
 FEW_CASES = 10
 """Below this many cases of a class, a score is mostly noise and is marked as such."""
 
@@ -82,6 +83,15 @@ def interval_columns(estimate: Estimate, metric: str = "") -> dict[str, float]:
     floor = -1.0 if metric == "qwk" else 0.0  # no other metric is negative
     low, high = estimate.interval()
     return {"value": estimate.value, "ci_low": max(low, floor), "ci_high": high}
+
+
+def difference_columns(row: Mapping[str, Any], baseline: Mapping[str, Any] | None) -> dict[str, float]:
+    """A row's paired difference from the `baseline` row, with its interval; NaN without one."""
+    values = (np.nan, np.nan, np.nan)
+    if baseline is not None:
+        difference = row["estimate"] - baseline["estimate"]
+        values = (difference.value, *difference.interval())
+    return dict(zip(DIFFERENCE, values, strict=True))
 
 
 def _count(result: Predictions, labels: Sequence[str]) -> dict[str, Any]:

@@ -159,7 +159,6 @@ class Predictions:
             self.logits[:, index],
             self.truth[:, index],
             self.patient_numbers,
-            0.5 if self.thresholds is None else float(self.thresholds[index]),
             None if self.conformal_sets is None else self.conformal_sets[:, index],
             self.called[:, index],
             self.abstains[:, index],

@@ -12,6 +12,7 @@ Example:
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import wraps
 from typing import Any, Literal
 
 import numpy as np
@@ -27,6 +28,8 @@ CALIBRATION_BINS = 15
 _STANDARD_ERRORS = 2
 Formula = Callable[[Any], np.ndarray]
 """Of `Cases`, or of `ClassCases`."""
+Share = tuple[np.ndarray, np.ndarray]
+"""bool (n,) twice: the hits, and the images among which they are counted."""
 Better = Literal["higher", "lower", "neither"]
 
 
@@ -114,42 +117,42 @@ def _share_limits(hits: np.ndarray, among: np.ndarray, cases: Cases) -> np.ndarr
     return np.where(among > 0, np.stack([hits, hits + extra]) / (among + extra), np.nan)
 
 
-def _found(cases: Cases) -> tuple[np.ndarray, np.ndarray]:
-    return cases.sum(cases.truth & cases.called), cases.positives
+def share(title: str, **options: bool) -> Callable[[Callable[[Cases], Share]], Metric]:
+    """`metric` for a share of some images."""
+
+    def register(select: Callable[[Cases], Share]) -> Metric:
+        def counts(cases: Cases) -> tuple[np.ndarray, np.ndarray]:
+            hits, among = select(cases)
+            return cases.sum(hits & among), cases.sum(among)
+
+        formula = wraps(select)(lambda cases: np.divide(*counts(cases)))
+        return metric(title, "higher", limits=lambda cases: _share_limits(*counts(cases), cases), **options)(formula)
+
+    return register
 
 
-def _cleared(cases: Cases) -> tuple[np.ndarray, np.ndarray]:
-    return cases.sum(~cases.truth & ~cases.called), cases.size - cases.positives
-
-
-@metric("Sensitivity", "higher", of_calls=True, limits=lambda cases: _share_limits(*_found(cases), cases))
-def sensitivity(cases: Cases) -> np.ndarray:
+@share("Sensitivity", of_calls=True)
+def sensitivity(cases: Cases) -> Share:
     """Of the positive images that got a decision, the share that reach the operating threshold (by default 0.5)."""
-    return np.divide(*_found(cases))
+    return cases.called, cases.truth
 
 
-@metric("Specificity", "higher", of_calls=True, limits=lambda cases: _share_limits(*_cleared(cases), cases))
-def specificity(cases: Cases) -> np.ndarray:
+@share("Specificity", of_calls=True)
+def specificity(cases: Cases) -> Share:
     """Of the negative images that got a decision, the share below the operating threshold (by default 0.5)."""
-    return np.divide(*_cleared(cases))
+    return ~cases.called, ~cases.truth
 
 
-def _calls(cases: Cases, positive: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The right ones among the positive or the negative calls, and all of those calls."""
-    called = cases.called == positive
-    return cases.sum(called & (cases.truth == positive)), cases.sum(called)
-
-
-@metric("PPV", "higher", of_calls=True, limits=lambda cases: _share_limits(*_calls(cases, True), cases))
-def ppv(cases: Cases) -> np.ndarray:
+@share("PPV", of_calls=True)
+def ppv(cases: Cases) -> Share:
     """Positive predictive value: the share of positive calls that are right. It falls where a finding is rarer."""
-    return np.divide(*_calls(cases, True))
+    return cases.truth, cases.called
 
 
-@metric("NPV", "higher", of_calls=True, limits=lambda cases: _share_limits(*_calls(cases, False), cases))
-def npv(cases: Cases) -> np.ndarray:
+@share("NPV", of_calls=True)
+def npv(cases: Cases) -> Share:
     """Negative predictive value: the share of negative calls that are right. It falls where a finding is commoner."""
-    return np.divide(*_calls(cases, False))
+    return ~cases.truth, ~cases.called
 
 
 @metric("Abstained", "lower")
@@ -222,32 +225,18 @@ def coverage(cases: Cases) -> np.ndarray:
     return cases.mean(np.where(cases.truth, cases.sets[:, 1], cases.sets[:, 0]))
 
 
-def _covered(cases: Cases, positive: bool) -> tuple[np.ndarray, np.ndarray]:
-    assert cases.sets is not None
-    members = cases.truth == positive
-    return cases.sum(members & cases.sets[:, int(positive)]), cases.sum(members)
-
-
-@metric(
-    "Coverage of positives",
-    "higher",
-    needs_sets=True,
-    limits=lambda cases: _share_limits(*_covered(cases, True), cases),
-)
-def coverage_positive(cases: Cases) -> np.ndarray:
+@share("Coverage of positives", needs_sets=True)
+def coverage_positive(cases: Cases) -> Share:
     """The share of positive images whose conformal set holds "positive"."""
-    return np.divide(*_covered(cases, True))
+    assert cases.sets is not None
+    return cases.sets[:, 1], cases.truth
 
 
-@metric(
-    "Coverage of negatives",
-    "higher",
-    needs_sets=True,
-    limits=lambda cases: _share_limits(*_covered(cases, False), cases),
-)
-def coverage_negative(cases: Cases) -> np.ndarray:
+@share("Coverage of negatives", needs_sets=True)
+def coverage_negative(cases: Cases) -> Share:
     """The share of negative images whose conformal set holds "negative"."""
-    return np.divide(*_covered(cases, False))
+    assert cases.sets is not None
+    return cases.sets[:, 0], ~cases.truth
 
 
 @metric("Set size", "lower", needs_sets=True)

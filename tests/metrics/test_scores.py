@@ -40,7 +40,7 @@ def test_each_resample_matches_the_oracle_with_sample_weights(name, seed, images
     truth = np.append([0, 1], rng.integers(2, size=images - 2))
     patients = np.append([0, 0], rng.integers(8, size=images - 2))
     counts = np.column_stack([np.ones(8), np.append(2, rng.integers(4, size=7))])
-    cases = Cases.of(logits, truth, patients, threshold=0.3)
+    cases = Cases.of(logits, truth, patients, calls=expit(logits) >= 0.3)
     found = scores.METRICS[name].formula(Cases(**vars(cases) | {"counts": counts}))
     expected = [ORACLES[name](truth, expit(logits), sample_weight=weights[patients]) for weights in counts.T]
     np.testing.assert_allclose(found, expected, atol=1e-10)
