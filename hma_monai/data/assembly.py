@@ -10,9 +10,9 @@ from ..core.errors import InputError
 from .folders import stem
 from .manifest import Manifest
 from .names import GRADE, listing
-from .patients import keep_together, known_patients, unique_studies
+from .patients import known_patients, split_groups, unique_studies
 from .policy import TablePolicy
-from .splits import made_splits
+from .splits import hashed_splits
 from .tables.cells import GROUPS, id_key
 from .tables.layouts import Layout
 from .tables.rows import Rows, firsts, mapped
@@ -48,10 +48,10 @@ def build_manifest(rows: Rows, root: Path, layout: Layout, policy: TablePolicy, 
         rows = rows.take(~ungradable)
     rows = _one_row_each(rows, root, layout, notes)
     is_given = "split" in rows.facts
-    patients = keep_together(rows, root, for_made_split=not is_given)
+    patients = split_groups(rows, root, is_hashed=not is_given)
     if is_given:
         _check_patients(rows, root, patients)
-    splits = rows["split"] if is_given else made_splits(mapped(id_key, patients), policy.split_seed)
+    splits = rows["split"] if is_given else hashed_splits(mapped(id_key, patients), policy.split_seed)
     targets = targets_of(rows, layout, policy, notes)
     if policy.frontal_only and (rows["view"] == "").all():
         notes.append("frontal_only leaves nothing out: no table, header or file name gives the images' views.")
@@ -118,7 +118,7 @@ def _check_patients(rows: Rows, root: Path, patients: np.ndarray) -> None:
     ]
     way_out = """ If the headers or file names do not give patients, add --columns '{"patient": []}'."""
     raise InputError(
-        f"Some patients in {root} are in two splits, which would flatter every score:{listing(lines)}\n"
+        f"Some patients in {root} are in two splits, which would bias every score optimistically:{listing(lines)}\n"
         "Give all of a patient's images one split, or remove the splits to have them made by patient."
         + (way_out if rows.patients_are_inferred else "")
     )

@@ -55,7 +55,7 @@ def list_images(path: str | Path, cache_dir: Path | None = None) -> Manifest:
     else:
         inventory = Inventory(path, cache_dir) if path.is_dir() else Inventory(path.parent, cache_dir, [path.name])
     if not len(inventory.images) and (archive := _archive_in(path)):
-        return list_images(archive)
+        return list_images(archive, cache_dir)
     return listed(inventory)
 
 
@@ -103,7 +103,7 @@ def survey(
     elif unknown := len(set(rows["image"][rows["patient"] == ""])):
         notes.append(
             f"The patient is unknown for {unknown:,} of the images. If some patients have several, add a `patient` "
-            "column: or one may be both trained on and scored, which flatters every score."
+            "column: or one may be both trained on and scored, which biases every score optimistically."
         )
     if (inventory.root / PHANTOM_MARKER).exists():
         notes.insert(0, PHANTOM_NOTICE)

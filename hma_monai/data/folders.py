@@ -1,17 +1,16 @@
-"""Finding files: all the images of a folder, the one that a table's row means, and copies of each other.
+"""Finding files: all the images of a folder, and the one that a table's row means.
 
 Paths are plain text here. With hundreds of thousands of them, `Path` objects would cost more than the disk does.
 """
 
-# ruff: noqa: PTH113, PTH118, PTH123, PTH202
+# ruff: noqa: PTH113
 
-import hashlib
 import math
 import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 
@@ -139,32 +138,3 @@ class Index:
 
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).lower()
-
-
-def identical_files(root: Path, files: Iterable[str]) -> list[list[str]]:
-    """The groups of `files` that have the same bytes. Only files that agree in size and in a sample are read whole."""
-    groups = [sorted(set(files))]
-    for trait in (os.path.getsize, _middle, _digest):
-        groups = [alike for group in groups for alike in _alike(root, group, trait)]
-    return groups
-
-
-def _alike(root: Path, files: list[str], trait: Callable[[str], Hashable]) -> list[list[str]]:
-    groups = defaultdict(list)
-    for file in files:
-        try:
-            groups[trait(os.path.join(root, file))].append(file)
-        except OSError:
-            continue  # it is reported, with the others, when it is decoded
-    return [group for group in groups.values() if len(group) > 1]
-
-
-def _middle(path: str) -> int:
-    with open(path, "rb") as file:
-        file.seek(os.path.getsize(path) // 2)
-        return hash(file.read(4096))
-
-
-def _digest(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()

@@ -25,9 +25,8 @@ def add_splits(rows: Rows, lists: Sequence[Part], inventory: Inventory, notes: l
     if (rows["split"] == "").any():
         folders = mapped(split_of_file, rows["image"])
         present = np.array([image not in inventory.missing for image in rows["image"].tolist()], bool)
-        if len({*folders[present], *rows["split"][rows["split"] != ""]} - {""}) > 1 or {""} < set(folders[present]) - {
-            "train"
-        }:
+        in_folders = set(folders[present])
+        if len({*in_folders, *rows["split"]} - {""}) > 1 or {""} < in_folders - {"train"}:  # or some are held out
             rows.fill("split", folders)
             notes.append("The splits are taken from the folders' names.")
     given = set(rows["split"].tolist())
@@ -53,7 +52,7 @@ def _from_lists(rows: Rows, lists: Sequence[Part], inventory: Inventory, notes: 
         for image in members:
             splits[image].add(part.source.split)
     if not used:
-        _refuse_strangers(lists, inventory)
+        _refuse_unmatched_lists(lists, inventory)
         notes += [
             f"{part.source.file} is not read: it names none of the labelled images."
             for part in lists
@@ -100,7 +99,7 @@ def _only(images: list[str]) -> list[str]:
     return images if len(images) == 1 else []
 
 
-def _refuse_strangers(lists: Sequence[Part], inventory: Inventory) -> None:
+def _refuse_unmatched_lists(lists: Sequence[Part], inventory: Inventory) -> None:
     """A list of text that names nothing in the folder may name test patients in a way that we do not see."""
     for part in lists:
         names = part.rows["image"].tolist()

@@ -7,32 +7,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .folders import identical_files, stem
+from .file_names import MOST_IMAGES_OF_A_NAME, MOST_IMAGES_OF_A_STUDY, in_file_names
+from .folders import stem
+from .identical_files import identical_files
 from .names import FOR_EXAMPLE
 from .tables import cells
 from .tables.rows import Rows, firsts, mapped
 
 _PLACEHOLDER = re.compile(r"anon(ym[a-z]*)?|unknown|none|n/?a|null|patient|(no|patient)? ?id|removed|[x*?_ -]+", re.I)
-_MOST_IMAGES_OF_A_STUDY, _MOST_IMAGES_OF_A_NAME = 8, 50
-_PATIENT_IN_PATH = re.compile(
-    r"""(?<![a-z\d])(
-        person\d+_(?:bacteria|virus)  # Kermany counts the two groups apart
-        | (?:normal2-)?im-\d{4}(?=-\d{4}) | (?:bacteria|virus|normal)-\d+(?=-\d{4})
-        | (?:patient|person|subject|pat)[_\ -]?\d+(?![a-z\d]) | p\d+(?=/(?!p\d))
-        | \d{8}(?=_\d{3}$)(?<=0\d{7})  # NIH, and not a date
-    )""",
-    re.VERBOSE,
-)
-_SIDES, _VIEWS = "left|right|links|rechts|od|os|le|re|l|r", "frontal|lateral|lat|ll|pa|ap"
-_SIDE_OR_VIEW = re.compile(
-    rf"(?:^|[_ ./-]|(?<=\d)(?=[a-z]+\d?$))(?:(?P<side>{_SIDES})(?:[_ -]?eye)?"
-    rf"|(?P<view>{_VIEWS}))\d{{0,2}}(?=$|[_ ./(-])"
-)
-_VISIT = re.compile(
-    r"""[_\ ./-](?: (?:v|t|visit|day|week|month|year|session|exam|study|fu)[_\ -]?\d{1,3}
-        | baseline | follow[_\ -]?up\d* | (?:19|20)\d\d[_.-]?(?:0\d|1[0-2])[_.-]?[0-3]\d )(?=$|[_\ ./-])""",
-    re.VERBOSE,
-)
 
 
 def add_headers(rows: Rows, headers: pd.DataFrame) -> None:
@@ -48,15 +30,11 @@ def add_headers(rows: Rows, headers: pd.DataFrame) -> None:
 
 def drop_constant_ids(rows: Rows) -> None:
     """Anonymisers give every file one id. Only the few images of a single study may really share theirs."""
-    images = (
-        rows.take(firsts(rows["image"]) == np.arange(len(rows)))
-        if "header patient" in rows.facts or "header study" in rows.facts
-        else None
-    )
-    if images is None:
+    if "header patient" not in rows.facts and "header study" not in rows.facts:
         return
+    images = rows.take(np.unique(firsts(rows["image"])))
     is_one_study = (
-        len(images) <= _MOST_IMAGES_OF_A_STUDY and len(set(images["header study"])) == 1 and images["header study"][0]
+        len(images) <= MOST_IMAGES_OF_A_STUDY and len(set(images["header study"])) == 1 and images["header study"][0]
     )
     for role in {"header patient", "header study", "accession"} & rows.facts.keys():
         counts = Counter(filter(None, images[role].tolist()))
@@ -65,7 +43,7 @@ def drop_constant_ids(rows: Rows) -> None:
             for name, count in counts.items()
             if _PLACEHOLDER.fullmatch(name)
             or (len(counts) == 1 and count > max(1, len(images) / 2) and not is_one_study)
-            or count > max(_MOST_IMAGES_OF_A_NAME, len(images) / 2)
+            or count > max(MOST_IMAGES_OF_A_NAME, len(images) / 2)
         ]
         rows.facts[role] = np.where(pd.Index(rows[role], dtype=object).isin(constant), "", rows[role])
 
@@ -83,7 +61,7 @@ def add_patients(rows: Rows, notes: list[str], *, infer: bool) -> None:
         notes.append("Patients are taken from the DICOM headers.")
     if (unknown := np.flatnonzero(rows["patient"] == "")).size:
         found = np.full((len(rows), 3), "", object)
-        found[unknown] = _in_names([stem(file.lower()) for file in rows["image"][unknown].tolist()])
+        found[unknown] = in_file_names(rows["image"][unknown].tolist())
         patients, sides, views = found.T
         rows.fill("view", mapped(cells.view, views))
         rows.fill("laterality", mapped(cells.laterality, sides))
@@ -97,40 +75,8 @@ def add_patients(rows: Rows, notes: list[str], *, infer: bool) -> None:
 
 def sides(rows: Rows) -> np.ndarray:
     """Each image's laterality, by its header or else its name."""
-    named = [cells.laterality(side) for _, side, _ in _in_names([stem(file.lower()) for file in rows["image"]])]
+    named = [cells.laterality(side) for _, side, _ in in_file_names(rows["image"].tolist())]
     return np.where(rows["laterality"] == "", np.array(named, object), rows["laterality"])
-
-
-def _in_names(paths: list[str]) -> list[tuple[str, str, str]]:
-    """The patient, side and view that each path shows."""
-    found = []
-    for path in paths:
-        start = path.rfind("/", 0, max(0, path.rfind("/"))) + 1
-        name = path.rfind("/") + 1
-        match = _SIDE_OR_VIEW.search(path, max(0, name - 1)) or _SIDE_OR_VIEW.search(path, max(0, start - 1))
-        side, view = (match["side"] or "", match["view"] or "") if match else ("", "")
-        if known := _PATIENT_IN_PATH.search(path):
-            short = long = known[1]
-        elif match:
-            # What comes before the side names the patient, as in 12_left_2. If that is no id, all but the side does.
-            before, after = (
-                _without_visits(part) for part in (path[name : match.start()], path[max(name, match.end()) :])
-            )
-            long = (before + after).strip("_ .-") or _without_visits(path[:name].rstrip("/"))
-            short = before or long
-        else:
-            short = long = ""
-        found.append((short, long, side, view))
-    counts = Counter(short for short, *_ in found)
-    # A word, as in smith_left_2, must be far rarer than one that only says what the files are, as in scan_left_2.
-    most_of_a_word = min(_MOST_IMAGES_OF_A_STUDY, len(paths) // 4)
-    limits = {short: _MOST_IMAGES_OF_A_NAME if re.search(r"\d", short) else most_of_a_word for short in counts}
-    return [(short if counts[short] <= limits[short] else long, side, view) for short, long, side, view in found]
-
-
-def _without_visits(name: str) -> str:
-    """A visit or a date may be all that tells images apart, and is then kept."""
-    return rest if re.search(r"[a-z\d]", rest := _VISIT.sub("", name)) else name
 
 
 def known_patients(rows: Rows, patients: np.ndarray) -> np.ndarray:
@@ -158,23 +104,21 @@ def unique_studies(rows: Rows, patients: np.ndarray) -> np.ndarray:
     return studies
 
 
-def keep_together(rows: Rows, root: Path, *, for_made_split: bool) -> np.ndarray:
+def split_groups(rows: Rows, root: Path, *, is_hashed: bool) -> np.ndarray:
     """For each image, the patient whose split it shares.
 
-    An image of an unknown patient stands for one, with the rest of its study. For a made split that includes copies of
-    its file, and its name is the table's without extension, so that a converted copy of the data set is split alike.
+    An image of an unknown patient stands for one, with the rest of its study. In a hash-based split that includes
+    copies of its file, and its name is the table's without extension, so that a converted data set is split alike.
     """
     unknown = rows["patient"] == ""
     names = rows["patient"].copy()
-    names[unknown] = (
-        [stem(name.lower()) for name in rows["name"][unknown]] if for_made_split else rows["image"][unknown]
-    )
-    links = [mapped(cells.id_key, names) if for_made_split else np.where(unknown, names, mapped(cells.id_key, names))]
+    names[unknown] = [stem(name.lower()) for name in rows["name"][unknown]] if is_hashed else rows["image"][unknown]
+    links = [mapped(cells.id_key, names) if is_hashed else np.where(unknown, names, mapped(cells.id_key, names))]
     if "header patient" in rows.facts:
         links.append(rows["header patient"])
     if unknown.any():
         links += [mapped(cells.id_key, rows[role]) for role in ("study", "header study") if role in rows.facts]
-        if for_made_split:
+        if is_hashed:
             files = rows["image"][unknown].tolist()
             first = {copy: copies[0] for copies in identical_files(root, files) for copy in copies}
             links += [mapped(lambda file: first.get(file, ""), rows["image"])] if first else []

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..core.errors import InputError
-from ..data.splits import patient_lots
+from ..data.splits import patient_hashes
 from .labels import LabelStore
 from .leases import Leases
 
@@ -26,7 +26,7 @@ class Worklist:
     def __init__(self, labels: LabelStore, folder: Path, blind_share: float, seed: int) -> None:
         self.labels, self.studies, self.leases = labels, labels.studies, Leases(folder)
         studies, names = self.studies, self.studies.images.manifest.images
-        lots = patient_lots(np.where(studies.patients == names, studies.pictures, studies.patients), "blind")
+        lots = patient_hashes(np.where(studies.patients == names, studies.pictures, studies.patients), "blind")
         self._lots = lots[[studies.rows_of(picture)[0] for picture in studies.pictures]]
         self._order: list[int] = [row for row in self._lots.argsort(kind="stable").tolist() if not studies.is_copy[row]]
         self._share = self._lots < blind_share

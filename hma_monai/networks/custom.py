@@ -10,7 +10,7 @@ from ..core.config import Config
 from ..core.definitions import TARGET, blaming, instantiate, require_safe
 from ..core.errors import InputError
 from .encoder import Encoder, Pooling
-from .library import VARIANT_KEYS
+from .library import changeable
 from .masks import NO_MASKS, ForwardMasks
 
 ID = "network_def"
@@ -75,8 +75,6 @@ def network_in(config: Config, defaults: Mapping[str, Any]) -> Encoder:
         raise InputError(f"'{ID}' must be a network, given as JSON with a `{TARGET}`.")
     if definition[TARGET] != "hma_monai.build_backbone":
         definition = {"module": definition}
-    if "module" in definition or "library" in definition:
-        keys = ("image_size", "pooling", *(VARIANT_KEYS if "library" in definition else ()))
-        defaults = {key: value for key, value in defaults.items() if key in keys}
+    stated = {key: value for key, value in definition.items() if key != TARGET}
     with blaming(ID):
-        return build_backbone(**{**defaults, **{key: value for key, value in definition.items() if key != TARGET}})
+        return build_backbone(**changeable(definition, defaults) | stated)

@@ -10,7 +10,7 @@ from ..core.errors import InputError
 from ..core.files import read_json
 from .architecture import PRESETS
 from .checkpoints import as_timm_vit, read_checkpoint, refuse_lfs_pointer
-from .layouts import CONFIG, files_in, weights_files
+from .model_files import CONFIG, files_in, weights_files
 from .source import WeightsSource, normalisation
 from .weights_file import IMAGENET, is_plain_vit, own_vit, read_weights_file, vit_shape
 

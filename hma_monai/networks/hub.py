@@ -7,8 +7,8 @@ from pathlib import Path
 from ..core import stored
 from ..core.distributed import say
 from ..core.errors import InputError
-from .layouts import CONFIG, PROCESSOR_CONFIGS, WEIGHTS_SUFFIXES, files_in, weights_files
 from .library import first_line
+from .model_files import CONFIG, PROCESSOR_CONFIGS, WEIGHTS_SUFFIXES, files_in, weights_files
 
 _NAME = re.compile(r"(?P<prefix>hf[-_]hub:)?(?:(?P<owner>\w[\w.-]*)/)?(?P<model>\w[\w.-]*)(?P<revision>@[\w./-]+)?")
 _PUBLISHERS = ("timm", "facebook", "google", "microsoft")

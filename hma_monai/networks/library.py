@@ -191,6 +191,14 @@ class LibraryEncoder(Encoder):
         return found[0][:, :, -rows * columns :].unflatten(2, (rows, columns))
 
 
+def changeable(definition: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that an encoder of this `definition` takes. Only our own ViT takes them all."""
+    if "library" not in definition and "module" not in definition:
+        return dict(values)
+    keys = ("image_size", "pooling", *(VARIANT_KEYS if "library" in definition else ()))
+    return {key: value for key, value in values.items() if key in keys}
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0][:200] or type(error).__name__
 

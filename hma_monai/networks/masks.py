@@ -50,12 +50,8 @@ def prediction_masks(architecture: Architecture, passes: int, seed: int = 0) -> 
     if not architecture.mask_per_block and math.comb(heads, masked) <= passes:
         return [ForwardMasks(head_scale(architecture, [mask])) for mask in combinations(range(heads), masked)]
     draws = architecture.depth if architecture.mask_per_block else 1
-    return [
-        ForwardMasks(
-            head_scale(architecture, [rng.choice(heads, masked, replace=False).tolist() for _ in range(draws)])
-        )
-        for _ in range(passes)
-    ]
+    drawn = ([rng.choice(heads, masked, replace=False).tolist() for _ in range(draws)] for _ in range(passes))
+    return [ForwardMasks(head_scale(architecture, masks)) for masks in drawn]
 
 
 def is_eager_cpu(tensor: Tensor) -> bool:

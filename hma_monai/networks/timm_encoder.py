@@ -62,9 +62,8 @@ class TimmEncoder(LibraryEncoder):
         own = self.state_dict()
         counters = {name: tensor for name, tensor in own.items() if name.endswith("num_batches_tracked")}
         weights = counters | weights
-        translate = getattr(
-            sys.modules[timm.models.model_entrypoint(self.name).__module__], "checkpoint_filter_fn", None
-        )
+        module = sys.modules[timm.models.model_entrypoint(self.name).__module__]
+        translate = getattr(module, "checkpoint_filter_fn", None)
         if translate and any(name not in weights or weights[name].shape != own[name].shape for name in own):
             try:
                 translated = translate(dict(weights), self.model)

@@ -16,7 +16,7 @@ from .build import build_backbone
 from .encoder import Encoder, Pooling
 from .folders import check_config, read_folder
 from .hub import download, hub_name
-from .library import VARIANT_KEYS
+from .library import changeable
 from .provenance import pretraining_data
 from .source import WeightsSource
 from .state_dicts import load_strictly, weights_hash
@@ -80,9 +80,8 @@ def load_backbone(
             A value that contradicts the source is refused.
         image_size: by default the encoder's own.
     """
-    return _load(
-        source, stated or {}, {"pooling": pooling} | ({} if image_size is None else {"image_size": image_size})
-    )
+    size = {} if image_size is None else {"image_size": image_size}
+    return _load(source, stated or {}, {"pooling": pooling, **size})
 
 
 def load_for_pretraining(
@@ -112,17 +111,15 @@ def _load(source: str | Path, stated: Mapping[str, Any], changes: dict[str, Any]
 
 def _network(found: WeightsSource, changes: dict[str, Any], source: str | Path) -> Encoder:
     weights = found.weights
-    if "library" in found.definition or "module" in found.definition:
-        keys = ("image_size", "pooling", *(VARIANT_KEYS if "library" in found.definition else ()))
-        if "attention" not in keys and changes.get("attention", "softmax") != "softmax":
-            raise InputError(f"{source} has no attention that can be changed. Use --attention softmax.")
-        changes = {key: value for key, value in changes.items() if key in keys}
-    else:  # first as it is: `adapt_weights` would fill in centroids that a file lacks
+    if "module" in found.definition and changes.get("attention", "softmax") != "softmax":
+        raise InputError(f"{source} has no attention that can be changed. Use --attention softmax.")
+    if found.definition.keys().isdisjoint({"library", "module"}):
+        # First as it is: `adapt_weights` would fill in centroids that a file lacks.
         network = build_backbone(**found.definition)
         load_strictly(network, weights, source)
         if changes.keys() == {"pooling"} and changes["pooling"] == network.pooling:
             return network
-    network = build_backbone(**found.definition | changes)
+    network = build_backbone(**found.definition | changeable(found.definition, changes))
     try:
         load_strictly(network, network.adapt_weights(weights), source)
     except InputError as error:

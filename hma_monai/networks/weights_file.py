@@ -19,6 +19,7 @@ IMAGENET = {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}
 _HEADS = {name: preset["heads"] for name, preset in PRESETS.items()} | {"vit_large": 16, "vit_huge": 16}
 _DINOV2_HEADS = {384: 6, 768: 12, 1024: 16, 1536: 24}
 _PATCHES = "patch_embed.proj.weight"
+_OF_EVERY_VIT = (_PATCHES, "pos_embed", "blocks.0.attn.qkv.weight")
 
 
 class HeadsUnknown(InputError):
@@ -60,7 +61,7 @@ def read_weights_file(path: Path, stated: Mapping[str, Any]) -> WeightsSource:
 
 
 def vit_shape(weights: Mapping[str, Tensor], source: str | Path) -> dict[str, Any]:
-    for name in (_PATCHES, "pos_embed", "blocks.0.attn.qkv.weight"):
+    for name in _OF_EVERY_VIT:
         if name not in weights:
             raise InputError(
                 f"{source} is not a ViT with timm's parameter names: it has no tensor {name}. "
@@ -103,7 +104,7 @@ def _named_network(weights: dict[str, Tensor], stated: Mapping[str, Any], path: 
     channels = config.input_size[0] if first is None or first.shape[1] != 1 else 1
     # Weights of one architecture differ in their normalisation, so only a tag can tell it.
     known = ({"mean": config.mean, "std": config.std} if tag else {}) | dict(stated)
-    is_vit = {_PATCHES, "pos_embed", "blocks.0.attn.qkv.weight"} <= weights.keys()
+    is_vit = all(key in weights for key in _OF_EVERY_VIT)
     is_hybrid = any(key.startswith("patch_embed.backbone.") for key in weights)
     definition = {
         "library": "timm",

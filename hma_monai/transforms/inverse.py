@@ -56,9 +56,8 @@ def _undo_square(picture: Image.Image, preprocessing: Preprocessing, size: int) 
 
     def undo(maps: Tensor, shape: Shape) -> Tensor:
         grid = F.affine_grid(torch.tensor([[across, down]]), [1, 1, *shape], align_corners=False)
-        return F.grid_sample((resized(maps, (size, size)) * torch.from_numpy(shown))[None], grid, align_corners=False)[
-            0
-        ]
+        seen = resized(maps, (size, size)) * torch.from_numpy(shown)
+        return F.grid_sample(seen[None], grid, align_corners=False)[0]
 
     return undo
 

@@ -170,9 +170,7 @@ def _spelled_out(item: Any) -> Any:
         return item
     if item.get(TARGET) == "hma_monai.build_preprocessing":
         compose = _standard(**{key: value for key, value in item.items() if key not in (TARGET, "transforms")})
-        compose["transforms"] += _spelled_out(
-            item.get("transforms", [])
-        )  # from an overlay's "+preprocessing#transforms"
+        compose["transforms"] += _spelled_out(item.get("transforms", []))  # an overlay's "+preprocessing#transforms"
         return compose
     return {key: _spelled_out(value) for key, value in item.items()}
 

@@ -13,7 +13,7 @@ from hma_monai import InputError
 from hma_monai.data.datasets import list_images, load_manifest, survey
 from hma_monai.data.policy import TablePolicy
 from hma_monai.data.records import write_splits
-from hma_monai.data.splits import made_splits, patient_folds, patient_subset
+from hma_monai.data.splits import hashed_splits, patient_folds, patient_subset
 
 STRAYS = dict.fromkeys([".DS_Store", "._a.png", "Thumbs.db", "README.txt", "__MACOSX/a.png", "._labels.csv"], "x")
 
@@ -103,9 +103,9 @@ def test_a_made_split_depends_on_the_patient_and_split_seed_alone(dataset):
     assert tested(range(300), split_seed=1) != everyone
 
 
-def test_made_splits_never_change_between_releases():
+def test_hashed_splits_never_change_between_releases():
     """Or a backbone from one release would have seen the test patients of the next."""
-    assert np.flatnonzero(made_splits(np.arange(30).astype(str), 0) == "test").tolist() == [2, 3, 13, 19, 20, 22]
+    assert np.flatnonzero(hashed_splits(np.arange(30).astype(str), 0) == "test").tolist() == [2, 3, 13, 19, 20, 22]
 
 
 def test_copies_of_a_file_do_not_straddle_a_made_split(dataset):

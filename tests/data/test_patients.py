@@ -8,7 +8,7 @@ from pydicom import uid
 
 from hma_monai import InputError
 from hma_monai.data.datasets import list_images, load_manifest, survey
-from hma_monai.data.patients import keep_together
+from hma_monai.data.patients import split_groups
 from hma_monai.data.policy import TablePolicy
 from hma_monai.data.tables.rows import Rows
 
@@ -202,8 +202,8 @@ def test_any_shared_id_keeps_images_together_whatever_the_order(tmp_path_factory
     rows = Rows.of_files([f"{n}.png" for n in range(len(ids))])
     rows.facts["patient"], rows.facts["header patient"] = np.array(ids, object).T
     root = tmp_path_factory.getbasetemp()
-    together = keep_together(rows, root, for_made_split=True)
+    together = split_groups(rows, root, is_hashed=True)
     for role in ("patient", "header patient"):
         assert all(len(set(together[rows[role] == name])) == 1 for name in set(rows[role]) - {""})
-    backwards = keep_together(rows.take(np.arange(len(ids))[::-1]), root, for_made_split=True)
+    backwards = split_groups(rows.take(np.arange(len(ids))[::-1]), root, is_hashed=True)
     assert backwards[::-1].tolist() == together.tolist()

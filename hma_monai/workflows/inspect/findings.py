@@ -8,7 +8,7 @@ import numpy as np
 
 from ...data.copies import file_signatures, find_copies
 from ...data.datasets import Survey
-from ...data.folders import identical_files
+from ...data.identical_files import identical_files
 from ...data.images.signature import is_blank
 from ...data.manifest import SPLITS, Manifest
 
