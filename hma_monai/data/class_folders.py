@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from .folders import split_of_folder
-from .names import CLASS, means_healthy, plain, usual_name
+from .names import CLASS, composed, means_healthy, plain, usual_name
 from .tables.layouts import LAYOUTS, Layout
 from .tables.reader import read_names
 from .tables.roles import MOST_CLASSES, Titles
@@ -47,7 +47,7 @@ def _class_folders(rows: Rows) -> np.ndarray | None:
     """Each image's class: the first folder, other than a split's, in which the images differ."""
     below = mapped(_without_splits, np.array([file.rpartition("/")[0] for file in rows["image"].tolist()], object))
     while True:
-        classes = mapped(lambda folder: folder.partition("/")[0], below)
+        classes = mapped(lambda folder: composed(folder.partition("/")[0]), below)
         keys = mapped(plain, classes)
         names = set(keys)
         if "" in names:

@@ -8,7 +8,6 @@ Paths are plain text here. With hundreds of thousands of them, `Path` objects wo
 import math
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -16,7 +15,7 @@ from pathlib import Path
 
 from ..core.errors import InputError
 from .images.reader import SUFFIXES, is_dicom
-from .names import split_in_name
+from .names import composed, split_in_name
 
 _NOT_DATA = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "DICOMDIR"})
 _MASK = re.compile(
@@ -137,4 +136,4 @@ class Index:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).lower()
+    return composed(name).lower()

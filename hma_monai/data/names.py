@@ -31,6 +31,11 @@ FOR_EXAMPLE = " For example, "
 """In a note, what follows this may name files and patients. A report leaves it out."""
 
 
+def composed(text: str) -> str:
+    """With each accented letter as one character. A Mac may write it as two, which look the same."""
+    return unicodedata.normalize("NFC", text)
+
+
 def plain(name: str) -> str:
     """`name` without case, spaces or separators: "Patient ID" and "patient_id" are both "patientid"."""
     return re.sub(r"[\s_/.\-\ufeff\u200b]+", "", unicodedata.normalize("NFKC", name).casefold())

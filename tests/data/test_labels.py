@@ -87,3 +87,10 @@ def test_findings_with_any_separator(read, separator):
 def test_a_comma_within_a_class_name(read):
     classes = ["Pneumonia, viral", "Pneumonia, bacterial", "normal"]
     assert read("diagnosis", [f'"{name}"' for name in classes]).classes["diagnosis"].tolist() == classes
+
+
+def test_accents_in_either_encoding_are_one_class(read, dataset):
+    whole, in_parts = "\u00d6dem", "O\u0308dem"
+    assert read("diagnosis", [whole, in_parts, "Erguss"]).classes["diagnosis"].tolist() == [whole, whole, "Erguss"]
+    folders = survey(dataset({}, [f"{in_parts}/a.png", "Erguss/b.png"])).manifest
+    assert folders.classes["class"].tolist() == ["Erguss", whole]

@@ -88,7 +88,7 @@ def identifier(text: str) -> str:
             "is an id that a spreadsheet has turned into a number, losing digits. "
             "Go back to the original table, and import this column as text"
         )
-    return unicodedata.normalize("NFC", text)
+    return text
 
 
 def image(text: str) -> str:

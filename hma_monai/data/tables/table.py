@@ -17,7 +17,7 @@ from charset_normalizer import from_bytes
 
 from ...core.errors import InputError
 from ..images.reader import SUFFIXES as IMAGE_SUFFIXES
-from ..names import plain
+from ..names import composed, plain
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".xlsx", ".txt")
 MAX_ROWS = 5_000_000
@@ -229,12 +229,12 @@ def _sheet_as_csv(path: Path, wanted: Sequence[set[str]]) -> bytes:
 
 def _tidy(path: Path, cells: pd.DataFrame, lengths: np.ndarray) -> Table:
     """Trim the cells, and drop empty rows, repeats of the header and columns without a title."""
-    titles = [title.strip() for title in cells.iloc[0]]
+    titles = [composed(title.strip()) for title in cells.iloc[0]]
     coded = []
     filled, like_header = np.zeros(len(cells), bool), np.ones(len(cells), bool)
     for place, title in enumerate(titles):
         codes, distinct = pd.factorize(cells.pop(place))
-        texts = np.array([text.strip() for text in distinct.tolist()], object)
+        texts = np.array([composed(text.strip()) for text in distinct.tolist()], object)
         filled |= (texts != "")[codes]
         like_header &= (texts == title)[codes]
         coded.append((codes.astype(np.int32), texts))
