@@ -34,10 +34,10 @@ class TablePolicy(Settings):
     columns: Columns | None = None
     """Roles for the titles that are not understood, as in `{"image": "Scan", "labels": ["Edema"]}`."""
     uncertain: Literal["ones", "zeros", "ignore"] | None = None
-    """What an uncertain label (−1) counts as: by default `ones` in CheXpert and its kin, and elsewhere `ignore`, which
+    """What an uncertain label (−1) counts as: by default `ones` in CheXpert-style tables, and elsewhere `ignore`, which
     leaves it out of losses and metrics."""
     blank: Literal["zeros", "ignore"] | None = None
-    """What an empty label cell counts as: by default `zeros` in CheXpert and its kin and in a column that marks only
+    """What an empty label cell counts as: by default `zeros` in CheXpert-style tables and in a column that marks only
     positives, and elsewhere `ignore`. An empty grade is always ignored."""
     frontal_only: bool = False
     """Leave out the images that the table, the DICOM header or the file name calls lateral."""

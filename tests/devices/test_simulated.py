@@ -65,7 +65,7 @@ def test_check_gpu_reports_each_failure_and_goes_on(capsys, monkeypatch):
         check_gpu.Check("broken", lambda jobs, **keys: 1 / 0, 0.1),
         *(check_gpu.Check(name, lambda jobs, **keys: next(answers), 0.1) for name in ("far", "NaN")),
     ]
-    monkeypatch.setattr("checks_for", lambda device: checks)
+    monkeypatch.setattr(check_gpu, "checks_for", lambda device: checks)
     with pytest.raises(SystemExit, match="1"):
         check_gpu.main("cpu")
     assert capsys.readouterr().out.splitlines()[-3:] == [

@@ -115,5 +115,5 @@ def test_the_manuals_table_and_commands(tmp_path, monkeypatch, capsys, fundus_ph
         main()
         outputs.append(capsys.readouterr().out.replace(f"{tmp_path}/", ""))
     assert outputs[0] in MANUAL
-    assert json.loads(outputs[1])["problems"] == []
+    assert json.loads(outputs[-2])["problems"] == []
     assert (tmp_path / "sheet.png").exists()
