@@ -133,8 +133,9 @@ def has_own_network(config: Config) -> bool:
 
 
 def _load(source: str, size: int | None, settings: BackboneSettings) -> Backbone:
-    name, usual_size, usual_pooling = DEFAULTS[settings.modality]
-    size, pooling = (size or usual_size, usual_pooling) if source == name else (size, "standard")
+    name, usual_size, pooling = DEFAULTS[settings.modality]
+    size = size or (usual_size if source == name else None)
+    pooling = pooling if source == name else "standard"
     return load_backbone(source, settings.stated_for_file(), image_size=size, pooling=settings.pooling or pooling)
 
 

@@ -93,11 +93,11 @@ class Calibration(nn.Module):
             counted = targets.where(held_out.isfinite() | held_out.isnan().all(0), torch.nan)
             counts = torch.stack([(counted == truth).sum(0) for truth in (0, 1)]) + inherited
             self.support.copy_(counts.where(free.isfinite().any(0), self.support))
-        truth = self.kinds.output_targets(targets)
+        outputs = self.kinds.output_targets(targets)
         # Where nothing was held out, the prevalence is the threshold. At 0.5, a rare finding would never be called.
         prevalence = self.kinds.output_logits(self._bounded(targets.nanmean(0).logit(1e-6).clamp(max=0)))
-        self.threshold.copy_(prevalence.where(has_both_classes(truth), self.threshold))
-        self._fit_decisions(held_out, truth, settings)
+        self.threshold.copy_(prevalence.where(has_both_classes(outputs), self.threshold))
+        self._fit_decisions(held_out, outputs, settings)
 
     def _fit_decisions(self, held_out: Tensor, targets: Tensor, settings: CalibrationSettings) -> None:
         """The thresholds and the sets, from the problems' raw logits and the outputs' targets."""

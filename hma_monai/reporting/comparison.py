@@ -39,7 +39,7 @@ def short_names(backbones: Sequence[Sequence[str]]) -> list[str]:
 
 
 def comparison_section(comparison: pd.DataFrame) -> Section:
-    blocks: list[Block] = comparison_findings(comparison)
+    blocks: list[Block] = [*comparison_findings(comparison)]
     for key, caption, table in _by_label(comparison):
         names = [name for name in SHOWN if name in set(table["metric"])]
         header = [Cell(title) for name in names for title in (METRICS[name].heading, f"Δ {METRICS[name].title}")]
