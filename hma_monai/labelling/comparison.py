@@ -1,4 +1,4 @@
-"""Whether retraining beats the model in use, judged on the answers that it has not learned from."""
+"""Whether retraining beats the previous model, judged on the answers that it has not learned from."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,11 +19,11 @@ _FEWEST_PATIENTS = 5
 _SAME = 5e-4
 """A smaller change of the NLL does not show in three decimals."""
 _WORDS = {
-    "better": "better than the model in use",
-    "worse": "worse than the model in use",
-    "maybe better": "better than the model in use, but that may be chance",
-    "maybe worse": "worse than the model in use, but that may be chance",
-    "same": "the same as the model in use",
+    "better": "better than the previous model",
+    "worse": "worse than the previous model",
+    "maybe better": "better than the previous model, but that may be chance",
+    "maybe worse": "worse than the previous model, but that may be chance",
+    "same": "the same as the previous model",
 }
 
 

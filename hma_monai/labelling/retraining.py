@@ -65,7 +65,7 @@ def run_round(
         for column, question in enumerate(questions)
     ]
     served = verdict(np.nansum(before, 1), np.nansum(after, 1), new.patients) != "worse"
-    outcome = "The new model is now in use." if served else "It did clearly worse, so the model in use stays."
+    outcome = "The new model is now in use." if served else "It did clearly worse, so the previous one stays."
     summary = f"Retrained on {counted(len(is_new), 'image')}, {is_new.sum():,} of them new. {outcome}"
     time = datetime.now(UTC).isoformat(timespec="seconds")
     return readout, {"time": time, "served": served, "summary": summary, "labels": rows}

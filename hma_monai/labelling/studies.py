@@ -11,7 +11,7 @@ from ..core.distributed import say
 from ..core.errors import InputError
 from ..core.files import file_sha256, fingerprint, read_json, write_json
 from ..data.cache_files import file_identity, make_private_folder, use_file
-from ..data.datasets import list_images, load_manifest
+from ..data.datasets import list_images
 from ..data.identities import with_table_facts
 from ..data.images.archives import file_behind
 from ..data.images.reader import UnreadableImage, read_picture
@@ -34,8 +34,10 @@ class Studies:
     def __init__(self, images: ImageSet, cache_dir: Path) -> None:
         self.images, self.root, self._paths = images, images.manifest.root, images.manifest.paths()
         self.ids: list[str] = images.manifest.images.tolist()
-        self.patients = _patients(images.manifest, cache_dir)
         facts = with_table_facts(images.manifest, TablePolicy(), cache_dir)
+        for note in facts.notes[len(images.manifest.notes) :]:
+            say(note)
+        self.patients = _patients(images.manifest, facts)
         self.study_ids, self.views = facts.studies, facts.groups.get("view", np.full(len(self.ids), "unknown"))
         self._identities = [file_identity(path) for path in self._paths]
         self.pictures = _content_hashes(self.root, self._paths, self._identities, cache_dir)
@@ -121,16 +123,10 @@ def _content_hash(path: str) -> str:
         raise UnreadableImage(path, str(error.strerror)) from error
 
 
-def _patients(images: Manifest, cache_dir: Path) -> np.ndarray:
-    """From the folder's label table, or else from headers and names. Failing those, each image stands for a patient."""
-    try:
-        table = load_manifest(images.root, TablePolicy(skip_unreadable=True), cache_dir)
-    except InputError as error:
-        say(f"Patients are not taken from a table: {error}")
-        return images.patients
-    known = table.select(table.ids["patient"] != "") if "patient" in table.ids else table.select(slice(0))
-    listed = dict(zip(known.images.tolist(), known.patients.tolist(), strict=True))
+def _patients(found: Manifest, facts: Manifest) -> np.ndarray:
+    """From the folder's table, or else from headers and names. Failing those, an image stands for a patient."""
+    stated, known = (each.ids.get("patient", np.full(len(found), "")) for each in (found, facts))
+    in_table = known != stated
     # An image that the table lacks belongs with those that it lists for the same patient.
-    own = dict(zip(images.images.tolist(), images.patients.tolist(), strict=True))
-    renamed = {patient: listed[image] for image, patient in own.items() if image in listed}
-    return np.array([listed.get(image, renamed.get(patient, patient)) for image, patient in own.items()])
+    renamed = dict(zip(found.patients[in_table].tolist(), known[in_table].tolist(), strict=True))
+    return np.where(in_table, known, [renamed.get(patient, patient) for patient in found.patients.tolist()])

@@ -121,10 +121,12 @@ def test_patients_come_from_dicom_headers_and_the_folders_table(site, write_dico
     start, studies, _ = site
     for number in range(51):
         write_dicom(studies / f"anonymised{number}.dcm", Image.new("L", (8, 8), number), "ANONYMOUS")
-    (studies / "labels.csv").write_text("image,patient,Edema\n4.png,anna,0\n5.png,anna,1\n6.png,ben,0\n")
+    (studies / "labels.csv").write_text("image,patient\n4.png,anna\n5.png,anna\n6.png,ben\n7.png,\nfilm.dcm,cleo\n")
     with start() as loop:
         patient = dict(zip(loop.studies.ids, loop.studies.patients, strict=True))
-    assert patient["film.dcm"] == patient["IM0001"] != patient["4.png"] == patient["5.png"] != patient["6.png"]
+    assert (
+        patient["film.dcm"] == patient["IM0001"] == "cleo" != patient["4.png"] == patient["5.png"] != patient["6.png"]
+    )
     assert patient["7.png"] != patient["8.png"] and patient["anonymised0.dcm"] != patient["anonymised1.dcm"]
 
 
@@ -268,8 +270,8 @@ def test_a_clearly_worse_model_is_not_served(site, monkeypatch):
         before = probabilities(loop, truth)
         label_all(loop, truth)
         report = loop.retrain()
-        assert "worse, so the model in use stays" in report["summary"] and not loop.is_retrained
-        assert all(row["text"].startswith("worse than the model in use (") for row in report["labels"])
+        assert "worse, so the previous one stays" in report["summary"] and not loop.is_retrained
+        assert all(row["text"].startswith("worse than the previous model (") for row in report["labels"])
         np.testing.assert_array_equal(probabilities(loop, truth), before)
 
 

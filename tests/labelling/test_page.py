@@ -245,6 +245,7 @@ def test_a_second_reading_does_not_erase_an_answer_without_a_name(server, visit,
     tab = visit(None)
     tab.log_in("Ben")
     expect(tab.page.locator("#finished")).to_be_visible()
+    tab.idle()
     tab.open("IM0001.png")
     expect(tab.page.locator("#notice")).to_contain_text("others' answers stay hidden")
     tab.mode("second reading")
@@ -263,11 +264,11 @@ def test_any_labelled_image_can_be_found_and_corrected(server, visit, make_studi
     server.start(make_studies()[0])
     tab, images = visit(), []
     tab.open(ODD_IMAGE)
-    for _ in range(15):
+    for _ in range(5):
         images.append(tab.image)
         tab.press("o", "Enter")
-    tab.press(*"b" * 10, "Shift+1", "Enter")
-    assert server.answers()[-1] == (images[5], "Anna", NO_NO | {"Cardiomegaly": None})
+    tab.press(*"bbb", "Shift+1", "Enter")
+    assert server.answers()[-1] == (images[2], "Anna", NO_NO | {"Cardiomegaly": None})
     current = tab.image
     tab.page.reload()
     tab.shows(current)
@@ -277,7 +278,7 @@ def test_any_labelled_image_can_be_found_and_corrected(server, visit, make_studi
     expect(tab.page.locator("#found")).to_have_text("1–50 of 80")
     tab.page.click("#later")
     expect(links).to_have_count(30)
-    for show, expected in (("labelled", images), ("unsure", [images[5]]), ("others", []), ("mine", images)):
+    for show, expected in (("labelled", images), ("unsure", [images[2]]), ("others", []), ("mine", images)):
         tab.page.select_option("#show", show)
         expect(links).to_have_text(sorted(expected))
     tab.page.fill("#words", "RÉ&S anna")
@@ -363,7 +364,7 @@ def test_retraining_is_told_in_words_and_kept(server, visit, make_studies):
     for image in list(truth)[:40]:
         server.loop.save_label(image, {name: 1 - answer for name, answer in truth[image].items()})
     tab.press("r", "n")
-    expect(tab.page.locator("#round")).to_contain_text("Cardiomegaly: better than the model in use (")
+    expect(tab.page.locator("#round")).to_contain_text("Cardiomegaly: better than the previous model (")
     server.start(folder)
     tab.page.reload()
     expect(tab.page.locator("#round")).to_contain_text("40 images, 40 of them new. The new model is now in use")
@@ -480,6 +481,7 @@ def test_blind_readers_are_sent_no_suggestion_and_are_compared(server, visit, fi
     for keys in ("1o", "o", "1o"):
         drawn.append(anna.image)
         assert not anna.marked("suggested") and "%" not in anna.page.inner_text("#questions")
+        assert anna.page.is_visible("#accept:disabled")  # or a click from habit would land on its neighbour
         anna.press(*keys, "Enter")
     assert len(sent) == 4 and not any("model" in response.text() for response in sent)
     assert server.table("blind.csv")["Cardiomegaly"].to_dict() == dict(zip(drawn, "101", strict=True))

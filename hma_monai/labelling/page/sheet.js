@@ -14,7 +14,6 @@ export class Sheet {
     this.questions = questions.map((question) => ({ ...question, chosen: question.saved }));
     this.isOneChoice = questions.length === 1 && !isBinary(questions[0]);
     $("questions").replaceChildren(...this.questions.map((question, place) => this.fieldset(question, place)));
-    $("accept").hidden = !questions.some(({ model }) => model);
     $("rest").hidden = !questions.some(isBinary);
     this.update();
   }
@@ -152,7 +151,7 @@ function modelLine({ name, model }) {
   const meter = element("span", { className: "meter" });
   meter.style.setProperty("--share", `${100 * probability}%`);
   meter.style.setProperty("--threshold", `${100 * threshold}%`);
-  const side = `${positive ? "above" : "below"} the screening threshold, ${percent(threshold)}`;
+  const side = `${positive ? "above" : "below"} the screening threshold of ${percent(threshold)}`;
   const words = `${label === name ? "" : `${label} `}${percent(probability)}, ${side}`;
   const title = `Model uncertainty: ${model.uncertainty?.toFixed(3)} nats`;
   return element("p", { className: "soft finding", title }, meter, words);
