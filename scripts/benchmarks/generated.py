@@ -1,6 +1,7 @@
 """Image files of the sizes and formats that real data sets have."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -34,7 +35,7 @@ def write_images(folder: Path, source: str, images: int) -> Path:
 
 def write_film(path: Path, pixels: np.ndarray, photometric: str = "MONOCHROME2", **tags: object) -> None:
     """A 12-bit DICOM radiograph."""
-    film = Dataset()
+    film: Any = Dataset()
     film.update({"SOPClassUID": ComputedRadiographyImageStorage, "Modality": "CR"} | tags)
     film.set_pixel_data(pixels.astype(np.uint16, copy=False), photometric, 12)
     path.parent.mkdir(parents=True, exist_ok=True)
