@@ -36,7 +36,7 @@ def _beat(group: "dist.ProcessGroupGloo", leaving: threading.Event) -> None:
     while not ranks_leaving:
         ranks_leaving.fill_(leaving.wait(_SECONDS_BETWEEN_BEATS))
         try:
-            group.allreduce([ranks_leaving]).wait()
+            group.allreduce([ranks_leaving]).wait()  # type: ignore[attr-defined]
         except RuntimeError:
             print(
                 f"error: Rank {group.rank()} stops, because another rank has died or has not answered for "
