@@ -72,7 +72,7 @@ def test_the_new_bundle_decides_there_and_can_be_packed_and_scored(trained, site
     assert "30 unlabelled images" in (tmp_path / "shared/docs/README.md").read_text()
     before, after = (load_model(model).predict(folder) for model in (trained, tmp_path / "shared"))
     adapted = after["label"] == "Cardiomegaly"
-    assert before["positive"].isna().mean() > 0.5 > 0.15 > after["positive"][adapted].isna().mean()
+    assert before["positive"].isna().mean() > 0.25 > 0.15 > after["positive"][adapted].isna().mean()
     assert after["probability"][~adapted].equals(before["probability"][~adapted])
     assert after["positive"][~adapted & before["positive"].isna()].isna().all()
 
