@@ -154,7 +154,7 @@ def _with_spot(image: Tensor, row: float, column: float) -> tuple[Tensor, tuple[
         for share, side in zip((row, column), image.shape[1:], strict=True)
     ]
     spotted, (low, high) = image.clone(), image.aminmax()
-    spot = spotted[(..., *window)]
+    spot = spotted[:, window[0], window[1]]
     spot.fill_(low if spot.mean() > (low + high) / 2 else high)
     centre = [(part.start + part.stop) / 2 / side for part, side in zip(window, image.shape[1:], strict=True)]
     return spotted, (centre[0], centre[1])
