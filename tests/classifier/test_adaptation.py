@@ -82,8 +82,8 @@ def test_a_familiar_site_keeps_the_novelty_statistics_of_many_patients(shipped):
 
 
 def test_an_update_that_does_clearly_worse_is_not_shipped(shipped, monkeypatch):
-    def retrain_badly(readout, features, examples, honest=adaptation.retrain):
-        result = honest(readout, features, examples)
+    def retrain_badly(readout, features, examples, usual, honest=adaptation.retrain):
+        result = honest(readout, features, examples, usual)
         result.readout.heads[0].linear.weight[0] *= -1 if examples.targets[:, 0].isfinite().any() else 1
         return result
 
