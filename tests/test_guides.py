@@ -110,7 +110,7 @@ def test_taking_a_model_to_a_second_hospital(follow, chest_phantoms, chest_phant
     Path("data/nih").symlink_to(chest_phantoms)
     shutil.copytree(chest_phantoms_elsewhere / "images", "data/children")
     site = load_manifest(chest_phantoms_elsewhere).with_labels(["Pneumonia"])
-    truth = {path.name: int(answer) for path, (answer,) in zip(site.paths(), site.targets, strict=True)}
+    truth = {Path(path).name: int(answer) for path, (answer,) in zip(site.paths(), site.targets, strict=True)}
 
     def read_blind(loop, *_):
         for _ in range(50):
