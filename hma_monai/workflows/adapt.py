@@ -45,6 +45,7 @@ from .leakage import RECORDS, without_seen, write_records
 
 ADAPTATION = "adaptation.csv"
 _FACT = "Adapted"
+_SITE = "the new site"
 _CAPTION = "At the new site ({size}), each patient scored by an adaptation without them, with 95% intervals:"
 
 
@@ -101,11 +102,11 @@ class ClassifierAdapter:
                 output = readout.predict(part.features, units=units)
                 return replace(scored(output, readout, model.labels, part.images.manifest, units), dataset=name)
 
-            folds = [score(readout, _select(labelled, rows.numpy()), dataset.name) for rows, readout in result.folds]
-            before, after = [score(shipped, labelled, dataset.name)], [pool_folds(folds)]
+            folds = [score(readout, _select(labelled, rows.numpy()), _SITE) for rows, readout in result.folds]
+            before, after = [score(shipped, labelled, _SITE)], [pool_folds(folds)]
             if len(test.images.manifest):
                 for results, readout in ((before, shipped), (after, result.readout)):
-                    results.append(score(readout, test, f"{dataset.name}, test split"))
+                    results.append(score(readout, test, f"{_SITE}'s test split"))
             notes = [*dataset.notes, *adapted.notes, *mixed_class_notes([dataset], unit)]
             notes += write_skipped(folder, [images.manifest])
             advice = report.threshold_advice(result, model.labels, labelled.images.manifest, targets.sensitivity)
@@ -178,7 +179,7 @@ class ClassifierAdapter:
         settings, folder = self.settings, self.settings.output_dir
         table = write_table(folder / ADAPTATION, report.adaptation_table(before, after, Scoring(settings)))
         provenance = Provenance(
-            title=f"{TITLES[model.preprocessing.modality]}, adapted to {after[0].dataset}",
+            title=f"{TITLES[model.preprocessing.modality]}, adapted to a new site",
             facts=model.facts,
             weights={"Classifier": model_identity(model)["weights"]},
             notes=tuple(notes),
@@ -187,7 +188,7 @@ class ClassifierAdapter:
         section = report.adaptation_section(table, advice, model.unit)
         metrics = write_evaluation(folder, after, provenance, settings, opening=[section])
         say(report.before_and_after(table))
-        save_model(folder, model, {_CAPTION.format(size=size): card_cells(rows_of(metrics, dataset=after[0].dataset))})
+        save_model(folder, model, {_CAPTION.format(size=size): card_cells(rows_of(metrics, dataset=_SITE))})
 
 
 def _split(dataset: Manifest) -> Manifest:

@@ -86,7 +86,7 @@ def test_a_test_split_is_scored_and_never_learned_from(trained, site, tmp_path):
     folder = site(lambda table: table.assign(split=np.where(table.index < 56, "train", "test")))
     first = adapt(trained, folder, tmp_path / "first")
     sizes = pd.read_csv(first / "metrics.csv").query("metric == 'nll'").groupby("dataset")["n_images"].max()
-    assert sizes.to_dict() == {"site": 56, "site, test split": 24}
+    assert sizes.to_dict() == {"the new site": 56, "the new site's test split": 24}
     table = pd.read_csv(folder / "labels.csv")
     for name in table["image"][56:]:
         (folder / name).unlink()
