@@ -11,6 +11,7 @@ from hma_monai.classifier.features import extract_features
 from hma_monai.classifier.heads.base import Examples
 from hma_monai.classifier.image_set import load_images
 from hma_monai.classifier.readout import Readout, ReadoutSettings, fit_readout
+from hma_monai.classifier.rounding import settle_precision
 from hma_monai.core.distributed import select_device
 from hma_monai.data.manifest import Manifest
 from hma_monai.workflows.train import TrainingSettings
@@ -33,7 +34,9 @@ class Cases(NamedTuple):
 def load_cases(manifest: Manifest, settings: TrainingSettings) -> Cases:
     backbones = load_backbones(settings.backbone, settings, "probabilities", 0)
     images = load_images(manifest, backbones.preprocessing, backbones.image_size, settings.cache_dir)
-    return Cases(manifest, extract_features(backbones.encoders, images.pixels, select_device(), settings.cache_dir)[0])
+    device = select_device(settings.device)
+    settle_precision(backbones.encoders, images.pixels, settings.precision, device, settings.cache_dir)
+    return Cases(manifest, extract_features(backbones.encoders, images.pixels, device, settings.cache_dir)[0])
 
 
 def training_settings(dataset_dir: str, **keys: Any) -> TrainingSettings:
