@@ -106,7 +106,7 @@ def _fit(shipped: Readout, site: Site, settings: CalibrationSettings, frozen: Te
     units = {units.unit: units for units in site.units}
     for unit in list(readout.poolings):
         if unit in units:
-            readout.poolings[unit].fit(held_out, targets, units[unit], settings, result.inherited)
+            readout.poolings[unit].fit(held_out, targets, units[unit], settings, result.inherited, frozen)
         else:
             del readout.poolings[unit]
     novelty = readout.novelty if is_familiar else _novelty_at(site, features, readout.novelty)

@@ -97,20 +97,23 @@ class UnitPooling(nn.Module):
         units: Units,
         settings: CalibrationSettings,
         inherited: Tensor | float = 0.0,
+        frozen: Tensor | None = None,
     ) -> None:
         """From the images' held-out logits and targets for the problems. Each takes the share with the lowest NLL.
 
-        As in `Calibration.fit`, a problem with no target stays as it is.
+        As in `Calibration.fit`, a problem with no target stays as it is, and a `frozen` one keeps its probabilities.
         """
         targets = self.kinds.problem_targets(self.kinds.output_targets(units.targets(targets)))
         known, losses = targets.isfinite().any(0), []
+        if frozen is not None:
+            known &= ~frozen
         for share in MAX_SHARES:
             trial = deepcopy(self)
             trial.max_share[known] = share
             trial.calibration.fit(trial._pool(held_out, units), targets, settings, inherited)
             losses.append(cross_entropy(trial(held_out, units), targets).nansum(0))
         self.max_share[known] = held_out.new_tensor(MAX_SHARES)[torch.stack(losses).argmin(0)][known]
-        self.calibration.fit(self._pool(held_out, units), targets, settings, inherited)
+        self.calibration.fit(self._pool(held_out, units), targets, settings, inherited, frozen)
 
     def forward(self, logits: Tensor, units: Units) -> Tensor:
         """(images, …, problems) to (units, …, problems)."""

@@ -81,7 +81,7 @@ def outcome_notes(result: Adapted, labels: Sequence[str]) -> list[str]:
     if left := named(~result.adapted):
         notes.append(
             f"{OUTCOMES[0]}, for want of {FEWEST_PATIENTS} labelled patients in each class: {left}. There, "
-            "probabilities and thresholds are as before, and only images that got a decision before can get one."
+            "probabilities, thresholds and sets are the earlier site's, and only images like its own get a decision."
         )
     if rejected := named(result.rejected):
         notes.append(f"{OUTCOMES[1]} on held-out patients, so only thresholds and sets are new for: {rejected}.")

@@ -1,5 +1,6 @@
 """The classifier bundles' `adapt`: a trained classifier, fitted to a new site's few labels, as a new bundle."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
@@ -11,14 +12,16 @@ from ..classifier.adaptation import FEWEST_PATIENTS, Adapted, Site, adapt, adapt
 from ..classifier.calibration import CalibrationSettings
 from ..classifier.features import extract_features
 from ..classifier.heads.base import Examples
+from ..classifier.heat_maps import with_heat_maps
 from ..classifier.image_set import ImageSet, load_images
 from ..classifier.model import TITLES, Model
 from ..classifier.network import Classifier
 from ..classifier.pca import MOST_ROWS, PATIENTS_PER_STATISTIC
-from ..classifier.readout import Features, Readout
+from ..classifier.readout import Features
 from ..classifier.results import label_of_each, scored
 from ..classifier.rounding import use_precision
 from ..classifier.storage import model_identity, read_model, save_model
+from ..classifier.task import require_threshold
 from ..classifier.units import Units, UnitSettings, units_to_calibrate
 from ..core import stored
 from ..core.distributed import on_main_rank, say, select_device
@@ -45,7 +48,7 @@ from .leakage import RECORDS, without_seen, write_records
 
 ADAPTATION = "adaptation.csv"
 _FACT = "Adapted"
-_SITE = "the new site"
+_SITE, _TEST = "the new site", "the new site's test split"
 _CAPTION = "At the new site ({size}), each patient scored by an adaptation without them, with 95% intervals:"
 
 
@@ -82,6 +85,10 @@ class ClassifierAdapter:
         policy = model.policy(**settings.stated(TablePolicy))
         stated = settings.model_dump(include={"sensitivity", "coverage"}, exclude_none=True)
         targets = CalibrationSettings.parse(targets_in(model.facts) | stated)
+        if settings.sensitivity:
+            require_threshold(model.classifier.readout.kinds)
+            with suppress(InputError):  # it keeps no other thresholds, so only the adapted labels get new ones
+                model = model.with_sensitivity(settings.sensitivity)
         unit = model.choose_unit(settings.unit)
         dataset = _split(load_for_scoring(settings.dataset_dir, model.labels, policy, unit, settings.cache_dir))
         self._examples(model, dataset.split("train"))  # refuses before any work is done
@@ -92,23 +99,14 @@ class ClassifierAdapter:
             trained_on, pretrained_on = (SeenImages.read([settings.model], name) for name in RECORDS)
             images = self._labelled(dataset, model, trained_on)
             labelled, test = (self._encode(model, images.split(name)) for name in ("train", "test"))
-            site = self._site(model, labelled, unlabelled, unit)
-            shipped = model.classifier.readout
-            result = on_main_rank(lambda: adapt(shipped, site, targets))
+            others = self._encode(model, self._load(unlabelled, model), with_passes=False)
+            site = self._site(model, labelled, others, unit)
+            result = on_main_rank(lambda: adapt(model.classifier.readout, site, targets))
             adapted = _adapted_model(model, result, labelled.images.manifest, site, targets, policy, unit)
-
-            def score(readout: Readout, part: _Encoded, name: str) -> Predictions:
-                units = Units.of(part.images.manifest, unit)
-                output = readout.predict(part.features, units=units)
-                return replace(scored(output, readout, model.labels, part.images.manifest, units), dataset=name)
-
-            folds = [score(readout, _select(labelled, rows.numpy()), _SITE) for rows, readout in result.folds]
-            before, after = [score(shipped, labelled, _SITE)], [pool_folds(folds)]
-            if len(test.images.manifest):
-                for results, readout in ((before, shipped), (after, result.readout)):
-                    results.append(score(readout, test, f"{_SITE}'s test split"))
+            before, after = _before_and_after(model, adapted, result, labelled, test)
+            skipped = others.images.manifest.skipped | images.manifest.skipped
             notes = [*dataset.notes, *adapted.notes, *mixed_class_notes([dataset], unit)]
-            notes += write_skipped(folder, [images.manifest])
+            notes += write_skipped(folder, [replace(images.manifest, skipped=skipped)])
             advice = report.threshold_advice(result, model.labels, labelled.images.manifest, targets.sensitivity)
             write_splits(folder, dataset, images.manifest.skipped)
             write_records(folder, trained_on | labelled.images.seen(), pretrained_on)
@@ -135,16 +133,18 @@ class ClassifierAdapter:
             )
         return examples
 
+    def _load(self, images: Manifest, model: Model) -> ImageSet:
+        settings, size = self.settings, model.classifier.image_size
+        return load_images(images, model.preprocessing, size, settings.cache_dir, settings.skip_unreadable)
+
     def _labelled(self, dataset: Manifest, model: Model, trained_on: SeenImages) -> ImageSet:
         """Without blank images, patients that the model has learned from, or test images that are copies."""
-        settings, size = self.settings, model.classifier.image_size
-        labelled = dataset.select(np.isfinite(dataset.targets).any(1))
-        images = load_images(labelled, model.preprocessing, size, settings.cache_dir, settings.skip_unreadable)
+        images = self._load(dataset.select(np.isfinite(dataset.targets).any(1)), model)
         images = images.leave_out(images.pixels.blank, LeftOut.BLANK)
         if images.split("train").are_in(trained_on).all():
             raise InputError(
-                f"{settings.model} has already learned from the labelled images of {dataset.root}. Adapt the model "
-                "that it came from. For another threshold alone, give --sensitivity to inference.json."
+                f"{self.settings.model} has already learned from the labelled images of {dataset.root}. Adapt the "
+                "model that it came from. For another threshold alone, give --sensitivity to inference.json."
             )
         images = without_seen(images, trained_on, SeenImages())
         is_copy = images.manifest.splits == "test"
@@ -157,15 +157,10 @@ class ClassifierAdapter:
             return _Encoded(images, [])
         return _Encoded(images, extract_features(encoders, images.pixels, self.device, cache_dir, with_passes))
 
-    def _site(self, model: Model, labelled: _Encoded, unlabelled: Manifest, unit: Unit) -> Site:
-        manifest, settings = labelled.images.manifest, self.settings
-        site = Site(labelled.features, self._examples(model, manifest), units_to_calibrate(manifest, unit))
-        if not len(unlabelled):
-            return site
-        size = model.classifier.image_size
-        images = load_images(unlabelled, model.preprocessing, size, settings.cache_dir, settings.skip_unreadable)
-        features = self._encode(model, images, with_passes=False).features
-        return replace(site, unlabelled=features, unlabelled_patients=images.manifest.patients)
+    def _site(self, model: Model, labelled: _Encoded, others: _Encoded, unit: Unit) -> Site:
+        manifest = labelled.images.manifest
+        examples, units = self._examples(model, manifest), units_to_calibrate(manifest, unit)
+        return Site(labelled.features, examples, units, others.features, others.images.manifest.patients)
 
     def _write(
         self,
@@ -198,6 +193,27 @@ def _split(dataset: Manifest) -> Manifest:
         note = "Every labelled image is in the test split, so that is what is adapted on."
         return replace(dataset, splits=np.full(len(dataset), "train"), notes=(*dataset.notes, note))
     return replace(dataset, splits=np.where(is_test, "test", "train"))
+
+
+def _before_and_after(
+    shipped: Model, adapted: Model, result: Adapted, labelled: _Encoded, test: _Encoded
+) -> tuple[list[Predictions], list[Predictions]]:
+    """On the labelled images, each scored by its fold's adaptation, and on any test split."""
+
+    def score(model: Model, part: _Encoded, name: str = _SITE) -> Predictions:
+        images, features = part
+        units = Units.of(images.manifest, adapted.unit)
+        output = model.output(features, model.logits(features, images.pixels, images.manifest.paths()), units)
+        return replace(scored(output, model.classifier.readout, model.labels, images.manifest, units), dataset=name)
+
+    encoders = shipped.classifier.encoders
+    models = [replace(adapted, classifier=Classifier(encoders, readout)) for _, readout in result.folds]
+    parts = [_select(labelled, rows.numpy()) for rows, _ in result.folds]
+    before, after = [score(shipped, labelled)], [with_heat_maps(pool_folds(list(map(score, models, parts))), *models)]
+    if len(test.images.manifest):
+        before.append(score(shipped, test, _TEST))
+        after.append(with_heat_maps(score(adapted, test, _TEST), adapted))
+    return before, after
 
 
 def _select(part: _Encoded, rows: np.ndarray) -> _Encoded:

@@ -1,5 +1,8 @@
 """Adapting to a simulated second site, whose features are shifted and tell the label in another way."""
 
+from copy import deepcopy
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ from hma_monai.classifier import adaptation
 from hma_monai.classifier.adaptation import Site, adapt
 from hma_monai.classifier.heads.base import Examples
 from hma_monai.classifier.readout import ReadoutSettings, fit_readout
+from hma_monai.classifier.units import UnitPooling, Units
 from hma_monai.metrics.scores import auroc, nll
 from hma_monai.reporting.adaptation import positives_to_settle, sensitivity_range
 
@@ -89,9 +93,13 @@ def test_an_update_that_does_clearly_worse_is_not_shipped(shipped, monkeypatch):
 
     monkeypatch.setattr(adaptation, "retrain", retrain_badly)
     features, targets = cases(60, 1, elsewhere=False)
-    result = adapt(shipped, site_of(features, targets), SETTINGS)
+    shipped, studies = deepcopy(shipped), Units("study", np.arange(60).astype(str))
+    shipped.poolings["study"] = UnitPooling(shipped.kinds)
+    result = adapt(shipped, replace(site_of(features, targets), units=[studies]), SETTINGS)
     assert result.rejected[0]
-    assert torch.equal(result.readout([features])[:, 0], shipped([features])[:, 0])
+    for units in (None, studies):
+        before, after = (readout.predict([features], units=units).logits for readout in (shipped, result.readout))
+        assert after[:, 0].tolist() == pytest.approx(before[:, 0].tolist())
 
 
 def test_the_cross_validated_scores_of_shuffled_labels_show_nothing(shipped):

@@ -82,6 +82,17 @@ def test_the_new_bundle_decides_there_and_can_be_packed_and_scored(trained, site
         adapt(new, folder, tmp_path / "again")
 
 
+def test_a_stated_sensitivity_reaches_every_label_and_nothing_is_left_out_unsaid(trained, site, tmp_path):
+    folder = site(lambda table: table.iloc[:50])
+    (folder / "images/damaged.png").write_bytes(next((folder / "images").iterdir()).read_bytes()[:100])
+    new = adapt(trained, folder, tmp_path / "new", sensitivity=0.7, skip_unreadable=True, report=True, mistakes=1)
+    assert pd.read_csv(new / "skipped.csv")["image"].tolist() == ["images/damaged.png"]
+    assert "A heat map shows" in (new / "mistakes.html").read_text()
+    image = folder / pd.read_csv(folder / "labels.csv")["image"][0]
+    moved, found = (model.predict(image)[1:] for model in (load_model(trained).with_sensitivity(0.7), load_model(new)))
+    assert found["threshold"].equals(moved["threshold"])
+
+
 def test_a_test_split_is_scored_and_never_learned_from(trained, site, tmp_path):
     folder = site(lambda table: table.assign(split=np.where(table.index < 56, "train", "test")))
     first = adapt(trained, folder, tmp_path / "first")
