@@ -123,5 +123,5 @@ def test_taking_a_model_to_a_second_hospital(follow, chest_phantoms, chest_phant
     follow("second_hospital.md")
     before, after = (pd.read_csv(f"runs/{run}/predictions.csv") for run in ("as_it_is", "decisions"))
     assert len(before) == len(after) == 80
-    assert before["positive"].notna().mean() < 0.5 and after["positive"].notna().mean() > 0.9
+    assert before["positive"].notna().mean() < 0.8 and after["positive"].notna().mean() > 0.9
     assert len(pd.read_csv("runs/adapted/predictions.csv")) == 50

@@ -55,6 +55,8 @@ def build_manifest(rows: Rows, root: Path, layout: Layout, policy: TablePolicy, 
     targets = targets_of(rows, layout, policy, notes)
     if policy.frontal_only and (rows["view"] == "").all():
         notes.append("frontal_only leaves nothing out: no table, header or file name gives the images' views.")
+    elif policy.frontal_only and (laterals := (rows["view"] == "lateral").sum()):
+        notes.append(f"Lateral views that frontal_only leaves out: {laterals:,}.")
     studies = unique_studies(rows, patients)
     manifest = Manifest(
         root=root,

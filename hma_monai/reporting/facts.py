@@ -33,7 +33,7 @@ _HEADS = {
 }
 TARGETS, _UNIT_FACT = "Thresholds and sets", "Unit"
 CARD_METRICS = ("auroc", "auprc", "ece", "nll", "qwk")
-_READ_AS = {"ones": "positive", "zeros": "negative", "ignore": "left out", None: "read by the table's default"}
+_READ_AS = {"ones": "positive", "zeros": "negative", "ignore": "left out", None: "read as usual for the table's layout"}
 
 
 def size_of(manifest: Manifest) -> str:
@@ -45,7 +45,7 @@ def label_facts(labels: Sequence[str], policy: TablePolicy) -> dict[str, str]:
     """What counted as a positive image, without which no score can be compared."""
     if label_key(REFERABLE) in map(label_key, labels):
         return {"Labels": f"where a table gives grades, {REFERABLE} is grade {policy.referable_from} or above"}
-    return {"Labels": f"uncertain ones are {_READ_AS[policy.uncertain]}, and blank ones {_READ_AS[policy.blank]}"}
+    return {"Labels": f"uncertain cells are {_READ_AS[policy.uncertain]}, and blank ones {_READ_AS[policy.blank]}"}
 
 
 def task_facts(task: Task, dataset: Manifest) -> dict[str, str]:

@@ -190,7 +190,8 @@ def test_other_names_show_no_patient(dataset, name):
 
 def test_frontal_only_uses_names_or_says_that_it_cannot(dataset):
     policy = TablePolicy(frontal_only=True)
-    assert survey(dataset({"labels.csv": "image\n1_pa\n1_lat"}), policy).manifest.images.tolist() == ["1_pa"]
+    manifest = survey(dataset({"labels.csv": "image\n1_pa\n1_lat"}), policy).manifest
+    assert manifest.images.tolist() == ["1_pa"] and "Lateral views that frontal_only leaves out: 1." in manifest.notes
     assert "leaves nothing out" in survey(dataset({"labels.csv": "image\na"}), policy).manifest.notes[-1]
 
 
