@@ -92,7 +92,7 @@ def test_from_a_pacs_export_to_results_in_dicom(follow, chest_phantoms):
 
 
 def test_a_grading_study(follow, fundus_phantoms, fundus_phantoms_elsewhere, capsys):
-    Path("data/deepdrid").symlink_to(fundus_phantoms)
+    shutil.copytree(fundus_phantoms, "data/deepdrid")  # figures are named after the folder
     Path("data/idrid").symlink_to(fundus_phantoms_elsewhere)
 
     follow("grading.md", "fundus")

@@ -45,7 +45,7 @@ class Site:
             features=[member[~rows] for member in self.features],
             examples=replace(examples, targets=examples.targets[kept], patients=examples.patients[kept]),
             units=[Units(units.unit, units.ids[kept]) for units in self.units],
-            unlabelled=[member[others] for member in self.unlabelled],
+            unlabelled=[member[torch.from_numpy(others)] for member in self.unlabelled],
             unlabelled_patients=self.unlabelled_patients[others],
         )
 

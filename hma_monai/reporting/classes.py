@@ -9,8 +9,9 @@ import pandas as pd
 from ..data.class_labels import split_name
 from ..metrics.estimates import Scoring, rows_of
 from ..metrics.predictions import ClassLabel, Predictions
+from .drawing import as_svg, house_style, panel, text_width, wrapped
 from .metric_grids import metric_table
-from .page import Block, Cell, Section, Table
+from .page import Block, Cell, Chart, Charts, Section, Table
 from .wording import percent, plural, result_name
 
 _CLASS_METRICS = ("auroc", "sensitivity", "specificity", "ppv", "ece", "coverage_positive")
@@ -36,26 +37,53 @@ def confusion_table(results: Sequence[Predictions]) -> pd.DataFrame:
         result.key | {"label": label.name, "truth": _names(label)[truth], "called": _names(label)[called], "n": int(n)}
         for result in results
         for label in result.classes
-        for (truth, called), n in np.ndenumerate(result.decided.class_cases(label.name).confusion[..., 0])
+        for (truth, called), n in np.ndenumerate(_confusion(result, label))
     )
 
 
 def class_section(results: Sequence[Predictions], classes: pd.DataFrame) -> Section:
     blocks: list[Block] = []
+    charts = []
     for result in results:
         for label in result.classes:
             name, rows = f"{label.name} on {result_name(result.key)}", rows_of(classes, **result.key)
             lines = [(Cell(output), rows_of(rows, label=output)) for output in label.outputs]
+            counts = _confusion(result, label)
+            charts.append(_confusion_chart(counts, label, result_name(result.key)))
             blocks += [
-                _confusion_matrix(result, label, f"Confusion matrix of {name}"),
+                _confusion_matrix(counts, _names(label), f"Confusion matrix of {name}", result.unit),
                 metric_table("Class", lines, f"Each class of {name}, against the rest", unit=result.unit),
             ]
-    return Section("Grades and classes", [_READING, *blocks] if blocks else [])
+    figures = Charts(charts, "The confusion matrices. A cell's shade is its share of the row.")
+    return Section("Grades and classes", [_READING, *blocks, figures] if blocks else [])
 
 
-def _confusion_matrix(result: Predictions, label: ClassLabel, caption: str) -> Table:
-    names, rows = _names(label), []
-    for truth, counts in enumerate(result.decided.class_cases(label.name).confusion[..., 0].astype(int)):
+def _confusion(result: Predictions, label: ClassLabel) -> np.ndarray:
+    """(true class, called class): the cases that got a decision."""
+    return result.decided.class_cases(label.name).confusion[..., 0].astype(int)
+
+
+@house_style()
+def _confusion_chart(counts: np.ndarray, label: ClassLabel, test_set: str) -> Chart:
+    names, title = [wrapped(name, 1.5) for name in _names(label)], f"{label.name} on {test_set}"
+    side, room = max(2.6, 0.45 * len(names)), max(map(text_width, names))
+    is_upright = room > side / len(names)
+    figure, axes = panel(title, {}, (side, side), (room + 0.55, 0.5 + room * is_upright, 0.17, 0.12))
+    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+    edges = np.arange(len(names) + 1) - 0.5
+    axes.pcolormesh(edges, edges, shares, cmap="Blues", vmin=0, vmax=1)
+    for (truth, called), n in np.ndenumerate(counts):
+        colour = "white" if shares[truth, called] > 0.55 else "black"
+        axes.text(called, truth, f"{n:,}", ha="center", va="center", color=colour)
+    axes.set_xticks(range(len(names)), names, rotation=90 * is_upright)
+    axes.set_yticks(range(len(names)), names)
+    axes.set(xlabel="Called", ylabel="Truth", ylim=edges[[-1, 0]])
+    return Chart(name=f"confusion {label.name} {test_set}", svg=as_svg(figure), caption=f"Confusion matrix of {title}")
+
+
+def _confusion_matrix(matrix: np.ndarray, names: Sequence[str], caption: str, unit: str) -> Table:
+    rows = []
+    for truth, counts in enumerate(matrix):
         cells = [
             Cell(f"{n:,}", percent(n / counts.sum()) if n else "", strong=called == truth, faint=not n)
             for called, n in enumerate(counts)
@@ -65,7 +93,7 @@ def _confusion_matrix(result: Predictions, label: ClassLabel, caption: str) -> T
         caption=caption,
         header=[Cell("Truth"), *(Cell(f"Called {name}") for name in names), Cell("All")],
         rows=rows,
-        note=f"Numbers of {plural(result.unit)} that got a decision, above their share of the row.",
+        note=f"Numbers of {plural(unit)} that got a decision, above their share of the row.",
     )
 
 

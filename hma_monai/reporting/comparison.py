@@ -9,8 +9,9 @@ import pandas as pd
 
 from ..metrics.estimates import FEW_CASES, MEAN, by_test_set, rows_of
 from ..metrics.scores import METRICS
+from .drawing import COLOURS, as_svg, house_style, panel, wrapped
 from .metric_grids import difference_cell, labels_in, metric_table, value_cell
-from .page import Block, Cell, Section, Table
+from .page import Block, Cell, Chart, Charts, Section, Table
 from .wording import MAIN_METRICS, joined, result_name, signed
 
 SHOWN = ("qwk", *MAIN_METRICS)
@@ -40,6 +41,7 @@ def short_names(backbones: Sequence[Sequence[str]]) -> list[str]:
 
 def comparison_section(comparison: pd.DataFrame) -> Section:
     blocks: list[Block] = [*comparison_findings(comparison)]
+    charts = []
     for key, caption, table in _by_label(comparison):
         names = [name for name in SHOWN if name in set(table["metric"])]
         header = [Cell(title) for name in names for title in (METRICS[name].heading, f"Δ {METRICS[name].title}")]
@@ -50,7 +52,26 @@ def comparison_section(comparison: pd.DataFrame) -> Section:
             rows.append([Cell(str(backbone)), *cells])
         folded = key["setting"] == "semi_supervised"
         blocks.append(Table(caption=caption, header=[Cell("Backbone"), *header], rows=rows, folded=folded))
+        is_grade = "qwk" in names and table["label"].iloc[0] != MEAN
+        charts += [] if folded else [_forest_plot(rows_of(table, metric="qwk" if is_grade else "auroc"), caption)]
+    blocks += [Charts(charts, "Each backbone's score, with its own 95% interval.")] if charts else []
     return Section("Backbones compared", blocks and [_READING.format(baseline=comparison["baseline"].iloc[0]), *blocks])
+
+
+@house_style()
+def _forest_plot(scores: pd.DataFrame, title: str) -> Chart:
+    """From a row for each backbone, all of one metric."""
+    names = [wrapped(str(backbone), 3.1) for backbone in scores["backbone"]]
+    lines, places = max(len(name.splitlines()) for name in names), range(len(names))
+    figure, axes = panel(title, {}, (3.1, (0.3 + 0.16 * lines) * len(names)), (0.18, 0.5, 0.17, 0.05))
+    axes.hlines(places, scores["ci_low"], scores["ci_high"], color=COLOURS[0])
+    axes.plot(scores["value"], places, "o", color=COLOURS[0])
+    for place, name in enumerate(names):
+        axes.annotate(name, (0, place), (0, 6), xycoords=("axes fraction", "data"), textcoords="offset points")
+    axes.spines["left"].set_visible(False)
+    axes.locator_params("x", nbins=4)
+    axes.set(xlabel=METRICS[scores["metric"].iloc[0]].title, yticks=[], ylim=(len(names) - 0.7, -0.7))
+    return Chart(name=f"backbones {title}", svg=as_svg(figure), caption=f"The backbones on {title}")
 
 
 def comparison_findings(comparison: pd.DataFrame) -> list[str]:

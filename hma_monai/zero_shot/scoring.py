@@ -31,8 +31,10 @@ def zero_shot_scoring(seen: Sequence[str], unseen: Sequence[str], settings: Metr
 
 
 def result_of(manifest: Manifest, logits: np.ndarray) -> Predictions:
-    known = {"dataset": manifest.name, "root": manifest.root, "truth": manifest.targets} | cases_of(manifest)
-    return Predictions(labels=manifest.labels, logits=logits, **known)
+    name, labels, truth = manifest.name, manifest.labels, manifest.targets
+    return Predictions(
+        dataset=name, root=manifest.root, labels=labels, truth=truth, logits=logits, **cases_of(manifest)
+    )
 
 
 def at_k(result: Predictions, k: int, settings: MetricSettings) -> dict[str, Estimate]:

@@ -1,5 +1,6 @@
 """Grades, classes, units, cross-validation and comparisons, through the bundles."""
 
+import re
 import shutil
 
 import numpy as np
@@ -255,6 +256,10 @@ def test_backbones_are_compared_in_pairs_and_not_ensembled(run, tiny_backbone):
     assert f"the AUROC of {other.name} is {'clearly' if clear else 'not clearly'}" in page
     assert "These scores are cross-validated, in 2 folds." in page
     assert "Δ Kappa" in page and "Confusion matrix of grade" in page and str(other.parent) not in page
+    (drawn,) = (both / "figures").glob("confusion_grade_*.svg")
+    counts = [str(n) for n in pd.read_csv(both / "confusion.csv")["n"]]
+    assert " ".join(counts) in " ".join(re.findall(r">(\d+)</text>", drawn.read_text()))
+    assert any(other.name in path.read_text() for path in (both / "figures").glob("backbones_*.svg"))
     with pytest.raises(InputError, match="names a backbone twice"):
         run("evaluate", backbone=other, compare=other)
 
