@@ -161,7 +161,7 @@ class ClassifierEvaluator:
         if settings.head == "fine_tune":
             runs = sum(count * len(one.encoders) for count, one in fits) * (1 + settings.refit)
             fewer = ' For fewer, add --label_fractions "[]".' if subsets else ""
-            say(f"That is at most {counted(runs, 'fine-tuning run')} of {settings.epochs} epochs.{fewer}")
+            say(f"That is at most {counted(runs, 'fine-tuning run')} of {counted(settings.epochs, 'epoch')}.{fewer}")
 
     def _all_settings(self, experiment: Experiment) -> list[Predictions]:
         results = experiment.with_all_labels()

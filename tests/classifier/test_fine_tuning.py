@@ -209,4 +209,4 @@ def test_evaluate_counts_its_fits_beforehand(run_chest, capsys, monkeypatch):
     keys = {"cross_validate": 2, "label_fractions": [0.2], "repeats": 1, "labels": "Cardiomegaly", "epochs": 1}
     run_chest("evaluate", **QUICK | keys)
     before = capsys.readouterr().out.partition("Fine-tuning on")[0]
-    assert len(fits) == 4 and "makes 4 fits" in before and "up to 8 times" in before
+    assert len(fits) == 4 and "makes 4 fits" in before and "at most 8 fine-tuning runs" in before

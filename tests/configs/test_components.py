@@ -318,6 +318,7 @@ def test_an_id_is_unused_if_only_unused_ids_refer_to_it(run):
 def test_predict_takes_a_file_a_list_or_a_folder_and_writes_nothing(run, home, tmp_path, monkeypatch):
     model = load_model(run.model(CHEST))
     written = pd.read_csv(run(CHEST, "inference") / "predictions.csv", dtype={"patient": str})
+    written["abstained"] = written["abstained"].fillna("")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     pd.testing.assert_frame_equal(model.predict(home), written, check_dtype=False, atol=1e-4)
     files = [home / written["image"][7], home / written["image"][3]]

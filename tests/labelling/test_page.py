@@ -427,6 +427,10 @@ def test_grades_side_by_side_by_touch_and_by_keyboard(server, visit, graded, fun
     expect(tab.page.locator("#beside-name")).to_have_text("c.png")
     beside = next(filter(len, (tab.pixels("beside") for _ in range(1000))))
     assert (beside[:300] != tab.pixels()[:300]).any()
+    tab.page.tap("#save")  # before the pinch, since Chromium may take a tap after a fast gesture for stopping it
+    expect(tab.status).to_contain_text("Saved a.png: grade cannot tell")
+    tab.idle()
+    tab.pixels()
     fingers, zoom = tab.page.context.new_cdp_session(tab.page), int(tab.page.inner_text("#zoom")[:-1])
     for kind, apart in (("touchStart", 100), ("touchMove", 150)):
         points = [{"x": 200, "y": 300}, {"x": 200 + apart, "y": 300}]
@@ -434,10 +438,6 @@ def test_grades_side_by_side_by_touch_and_by_keyboard(server, visit, graded, fun
     fingers.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
     tab.pixels()
     assert int(tab.page.inner_text("#zoom")[:-1]) == pytest.approx(1.5 * zoom, abs=2)
-    tab.page.wait_for_timeout(600)  # Chromium takes a tap just after a fast gesture for stopping it
-    tab.page.tap("#save")
-    expect(tab.status).to_contain_text("Saved a.png: grade cannot tell")
-    tab.idle()
 
     tab.open("b.png")
     tab.press("3", "Enter")
